@@ -1,0 +1,1 @@
+"""The home of everything that imports Airflow. `@trident_task` needs nothing from here."""

@@ -1,0 +1,178 @@
+"""Prefect's own task engine, with only the call of the function moved to a worker.
+
+States, retries, caching, hooks and transactions therefore stay in the flow's process and work
+as they always do, and a worker that dies is just a call that raised.
+"""
+
+import asyncio
+import copy
+import inspect
+import pickle
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+from uuid import UUID
+
+import cloudpickle
+from prefect import tags
+from prefect.context import AssetContext
+from prefect.events.worker import EventsWorker
+from prefect.futures import PrefectConcurrentFuture
+from prefect.logging.handlers import emit_api_log
+from prefect.states import Cancelled, Failed, State
+from prefect.task_engine import SyncTaskRunEngine, TaskRunTimeoutError
+from prefect.tasks import Task
+from prefect.transactions import Transaction
+from prefect.utilities.callables import call_with_parameters, parameters_to_args_kwargs
+from prefect.utilities.timeout import timeout
+
+from prefect_blocks import compat
+from prefect_blocks.handoff import Handoff
+from trident_flows.model.errors import InfeasiblePlanError, warn_once
+from trident_flows.workers.channel import Channel
+from trident_flows.workers.dispatcher import RunStoppedError
+from trident_flows.workers.job import Job, JobTimeoutError, NoWorkerError
+
+
+class SizedEngine(SyncTaskRunEngine[Any, Any]):
+    def __init__(
+        self,
+        task: "Task[Any, Any]",
+        parameters: dict[str, Any],
+        wait_for: Any,
+        job: Job,
+        handoff: Handoff,
+        on_admitted: Callable[[], None],
+        submit_nested: Callable[..., PrefectConcurrentFuture[Any]],
+    ) -> None:
+        # The worker keeps the time, so that waiting for memory does not count against the task.
+        untimed = copy.copy(task)
+        untimed.timeout_seconds = None
+        super().__init__(task=untimed, parameters=parameters, wait_for=wait_for)
+        self._original = task
+        self._job, self._handoff = job, handoff
+        self._on_admitted, self._submit_nested = on_admitted, submit_nested
+        job.notify = lambda message: self.logger.warning("%s", message)
+
+    def run(self, task_run_id: UUID, dependencies: Any) -> "State[Any]":
+        try:
+            with self.start(task_run_id=task_run_id, dependencies=dependencies):
+                while self.is_running():
+                    self.wait_until_ready()
+                    with self.asset_context(), self.run_context(), self.transaction_context() as txn:
+                        self.call_task_fn(txn)
+                    compat.raise_if_suspended()
+        except (SystemExit, KeyboardInterrupt):
+            pass  # The task raised it, and is now in the state Crashed.
+        finally:
+            self._job.release()
+        return self.state
+
+    def begin_run(self) -> None:
+        """Stay Pending until there is room."""
+        try:
+            with suppress(TypeError):  # Arguments that do not fit are for the call to report.
+                self._job.measure_input(*parameters_to_args_kwargs(self.task.fn, self.parameters or {}))
+            with suppress(InfeasiblePlanError):  # Raised again by the call, unless it is cached.
+                self._job.reserve()
+        except RunStoppedError as error:
+            self.set_state(Cancelled(message=str(error)))
+            return
+        finally:
+            self._on_admitted()
+        super().begin_run()
+
+    def call_task_fn(self, transaction: Transaction) -> Any:
+        if transaction.is_committed():
+            self._job.release()
+            return super().call_task_fn(transaction)
+        result = self._call(transaction)
+        self.handle_success(result, transaction=transaction)
+        return result
+
+    def handle_exception(self, exc: Exception) -> None:
+        self._job.release()
+        if isinstance(exc, RunStoppedError):
+            self.set_state(Cancelled(message=str(exc)), force=True)
+        else:
+            super().handle_exception(exc)
+
+    def handle_timeout(self, exc: TimeoutError) -> None:
+        self.task.timeout_seconds = self._original.timeout_seconds  # For Prefect's message.
+        try:
+            super().handle_timeout(exc)
+        finally:
+            self.task.timeout_seconds = None
+
+    def _call(self, transaction: Transaction) -> Any:
+        assert self.task_run is not None
+        if self.task.isgenerator:
+            return self._call_here("it is a generator")
+        try:
+            call = self._handoff.pack(self._original, transaction)
+        except Exception as error:
+            return self._call_here(f"it or its arguments cannot be pickled ({error})")
+
+        def listen(channel: Channel, kind: str, body: Any, payload: bytes) -> None:
+            try:
+                self._on_message(channel, kind, body, payload, transaction)
+            except Exception as error:
+                warn_once(f"relay-{kind}", f"a worker's {kind} message was dropped: {error!r}")
+
+        try:
+            return self._job.run(call, listen, str(self.task_run.id), self._original.timeout_seconds)
+        except JobTimeoutError as error:
+            raise TaskRunTimeoutError(str(error)) from None
+        except NoWorkerError as error:
+            return self._call_here(f"no worker could be started ({error})")
+
+    def _call_here(self, why: str) -> Any:
+        """The fallback: under its reservation, but with no process of its own."""
+        name = self.task.name
+        warn_once(f"in-flow-{name}", f"{name} runs in the flow's own process, because {why}")
+        self._job.reserve()
+        try:
+            with timeout(self._original.timeout_seconds, TaskRunTimeoutError):
+                result = call_with_parameters(self.task.fn, self.parameters or {})
+                return asyncio.run(result) if inspect.iscoroutine(result) else result
+        finally:
+            self._job.release()
+
+    def _on_message(
+        self, channel: Channel, kind: str, body: Any, payload: bytes, transaction: Transaction
+    ) -> None:
+        if kind == "log":
+            emit_api_log(body)
+        elif kind == "event":
+            EventsWorker.instance().send(body)
+        elif kind == "notes":
+            values, metadata = pickle.loads(payload)
+            compat.stored_values(transaction).update(values)
+            if assets := AssetContext.get():
+                assets.materialization_metadata.update(metadata)
+        elif kind == "submit":
+            self._submit_for_worker(channel, body, payload)
+
+    def _submit_for_worker(self, channel: Channel, task_run_id: UUID, payload: bytes) -> None:
+        ticket = self._job.ticket
+        assert ticket is not None
+
+        def answer(done: "Future[Any]") -> None:
+            try:
+                state = cloudpickle.dumps(done.result())
+            except BaseException as error:
+                state = pickle.dumps(Failed(message=f"A nested task run broke: {error!r}"))
+            self._job.count_child(ticket, -1)
+            with suppress(OSError):  # The task that submitted it has died.
+                channel.send("state", task_run_id, state)
+
+        self._job.count_child(ticket, +1)
+        future: Future[Any] = Future()
+        try:
+            *arguments, current_tags = pickle.loads(payload)
+            with tags(*current_tags):
+                future = self._submit_nested(*arguments, task_run_id, self._job.depth + 1).wrapped_future
+        except Exception as error:
+            future.set_exception(error)
+        future.add_done_callback(answer)

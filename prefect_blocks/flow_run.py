@@ -1,0 +1,215 @@
+"""One flow run under the runner: takes submissions, and winds up when the flow is done."""
+
+import contextvars
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import UUID
+
+from prefect.context import FlowRunContext, SyncClientContext
+from prefect.futures import PrefectConcurrentFuture
+from prefect.states import Cancelled, State
+from prefect.tasks import Task
+
+from prefect_blocks import artifact, compat
+from prefect_blocks.engine import SizedEngine
+from prefect_blocks.handoff import Handoff
+from trident_flows.history.location import Location
+from trident_flows.model.errors import warn_once
+from trident_flows.settings import Mode
+from trident_flows.task.spec import TaskSpec, declare
+from trident_flows.workers.budget import Budget
+from trident_flows.workers.job import Job
+from trident_flows.workers.launcher import GRACE_S, Launcher
+from trident_flows.workers.libraries import libraries_of
+from trident_flows.workers.session import Session
+
+# A task run needs a thread from the time it stands in line. This many of each task do; the
+# rest of a large map wait behind them as plain data.
+LINE_LENGTH = 64
+
+
+@dataclass(eq=False)
+class _Submission:
+    task: "Task[Any, Any]"
+    spec: TaskSpec
+    libraries: tuple[str, ...]
+    task_run_id: UUID
+    parameters: dict[str, Any]
+    wait_for: Any
+    dependencies: Any
+    depth: int
+    order: int
+    context: contextvars.Context = field(default_factory=contextvars.copy_context)
+    future: "Future[State[Any]]" = field(default_factory=Future)
+    upstreams: int = 1
+    is_in_line: bool = False
+
+
+class FlowRun:
+    def __init__(
+        self, launcher: Launcher, budget: Budget, store: Location, mode: Mode, match_limits: bool
+    ) -> None:
+        context = FlowRunContext.get()
+        self._flow_run = context.flow_run if context else None
+        self._context = contextvars.copy_context()
+        identifiers = {
+            "origin": "prefect",
+            "pipeline": context.flow.name if context and context.flow else None,
+            "run_id": str(self._flow_run.id) if self._flow_run else None,
+        }
+        self.session = Session(launcher, budget, store, mode, match_limits, identifiers)
+        self._handoff = Handoff()
+        self._changed = threading.Condition(threading.RLock())
+        self._known: dict[object, tuple[TaskSpec, tuple[str, ...]]] = {}
+        self._unfinished = 0
+        self._behind: dict[str, deque[_Submission]] = {}
+        self._in_line: dict[str, int] = {}
+        self._is_winding_up = False
+
+    def submit(
+        self,
+        task: "Task[Any, Any]",
+        parameters: dict[str, Any],
+        wait_for: Iterable[Any] | None,
+        dependencies: dict[str, set[Any]] | None,
+        task_run_id: UUID | None = None,
+        depth: int = 0,
+    ) -> PrefectConcurrentFuture[Any]:
+        spec, libraries = self._describe(task)
+        submission = _Submission(
+            task,
+            spec,
+            libraries,
+            task_run_id or compat.new_task_run_id(),
+            parameters,
+            wait_for,
+            dependencies,
+            depth,
+            next(self.session.order),
+        )
+        future: Any = submission.future
+        prefect_future: PrefectConcurrentFuture[Any]
+        prefect_future = PrefectConcurrentFuture(submission.task_run_id, future)
+        _keep_client_open(future)
+        upstreams = compat.local_futures([parameters, wait_for])
+        with self._changed:
+            self._unfinished += 1
+            submission.upstreams += len(upstreams)
+        for upstream in upstreams:
+            upstream.wrapped_future.add_done_callback(lambda _: self._upstream_done(submission))
+        self._upstream_done(submission)
+        return prefect_future
+
+    def finish(self, error: BaseException | None) -> None:
+        """A completed flow waits for all of its tasks; a failed one, for those that started."""
+        state = self._flow_run.state if self._flow_run else None
+        if state is None or state.is_running():
+            is_complete, must_stop = error is None, not isinstance(error, Exception | None)
+        else:
+            is_complete = state.is_completed()
+            failed = state.is_failed() or state.is_scheduled() or state.is_paused()
+            must_stop = state.name == "TimedOut" or not (is_complete or failed)
+        try:
+            self._is_winding_up = not is_complete
+            if not is_complete:
+                self.session.dispatcher.refuse(lambda t: not (t.is_retry or t.depth))
+            with self._changed:
+                while self._unfinished and not (must_stop or self.session.must_stop.is_set()):
+                    self._changed.wait(0.2)
+        finally:
+            self.session.stop()
+            with self._changed:
+                self._changed.wait_for(lambda: not self._unfinished, GRACE_S + 2)
+            outcome = self.session.close(is_complete)
+        try:
+            self._context.run(artifact.publish, outcome)
+        except Exception as problem:
+            warn_once("artifact", f"the run's artifact could not be created: {problem!r}")
+
+    def _describe(self, task: "Task[Any, Any]") -> tuple[TaskSpec, tuple[str, ...]]:
+        spec = TaskSpec.of(task.fn)
+        # By code, because each task that a worker submits arrives as a new copy.
+        key = (getattr(spec.function if spec else task.fn, "__code__", None), task.name)
+        if key not in self._known:
+            name = "".join(c if c.isprintable() else " " for c in task.name).strip()[:500]
+            described = spec or TaskSpec(task.fn, declare(name or "task"))
+            self._known[key] = (described, libraries_of(task.fn))
+        return spec or self._known[key][0], self._known[key][1]
+
+    def _upstream_done(self, submission: _Submission) -> None:
+        spec, name = submission.spec, submission.spec.declared.task
+        with self._changed:
+            submission.upstreams -= 1
+            if submission.upstreams:
+                return
+            self.session.ledger.ready(spec.declared, spec.fingerprint(), time.monotonic())
+            # A nested task skips the wait: those ahead of it may be waiting for its parent.
+            if submission.depth:
+                self._start(submission)
+            else:
+                self._behind.setdefault(name, deque()).append(submission)
+                self._advance(name)
+
+    def _advance(self, name: str) -> None:
+        while self._behind[name] and self._in_line.get(name, 0) < LINE_LENGTH:
+            submission = self._behind[name].popleft()
+            self._in_line[name] = self._in_line.get(name, 0) + 1
+            submission.is_in_line = True
+            self._start(submission)
+
+    def _leave_line(self, submission: _Submission) -> None:
+        name = submission.spec.declared.task
+        with self._changed:
+            if submission.is_in_line:
+                submission.is_in_line = False
+                self._in_line[name] -= 1
+                self._advance(name)
+
+    def _start(self, submission: _Submission) -> None:
+        arguments = (self._run, submission)
+        threading.Thread(target=submission.context.run, args=arguments, daemon=True).start()
+
+    def _run(self, submission: _Submission) -> None:
+        is_wanted = submission.future.set_running_or_notify_cancel()
+        is_over = self.session.must_stop.is_set() or (self._is_winding_up and not submission.depth)
+        outcome: State[Any] | BaseException = Cancelled(message="The flow run ended first.")
+        try:
+            if is_wanted and not is_over:
+                outcome = self._run_engine(submission)
+        except BaseException as error:
+            outcome = error
+        self._leave_line(submission)
+        self.session.ledger.done(submission.spec.declared.task, time.monotonic())
+        if is_wanted and isinstance(outcome, BaseException):
+            submission.future.set_exception(outcome)
+        elif is_wanted and isinstance(outcome, State):
+            submission.future.set_result(outcome)
+        with self._changed:
+            self._unfinished -= 1
+            self._changed.notify_all()
+
+    def _run_engine(self, submission: _Submission) -> "State[Any]":
+        job = Job(self.session, submission.spec, submission.libraries, submission.order, submission.depth)
+        engine = SizedEngine(
+            submission.task,
+            submission.parameters,
+            submission.wait_for,
+            job,
+            self._handoff,
+            on_admitted=lambda: self._leave_line(submission),
+            submit_nested=self.submit,
+        )
+        return engine.run(submission.task_run_id, submission.dependencies)
+
+
+def _keep_client_open(future: "Future[Any]") -> None:
+    """The task run shares the submitter's client, and may outlast the submitter."""
+    context = SyncClientContext.get()
+    if context and not compat.is_closed(context.client):
+        client = context.client.__enter__()
+        future.add_done_callback(lambda _: client.__exit__(None, None, None))

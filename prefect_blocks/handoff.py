@@ -1,0 +1,102 @@
+"""Packs a task's call and Prefect's context for a worker."""
+
+import copy
+import threading
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+from prefect.context import AssetContext, FlowRunContext, SettingsContext, TagsContext, TaskRunContext
+from prefect.tasks import Task
+from prefect.transactions import BaseTransaction
+
+from prefect_blocks import compat
+from prefect_blocks.in_worker import Call, flow_placeholder
+from prefect_blocks.nested import NestedRunner
+
+# Every worker gets a copy of the flow's parameters, so large ones go in their stored form.
+MAX_PARAMETER_BYTES = 2**20
+
+
+class Handoff:
+    """One per flow run. What all of its calls share is pickled once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._flow: bytes | None = None
+        self._settings: tuple[object, bytes] | None = None
+
+    def pack(self, task: "Task[Any, Any]", transaction: BaseTransaction) -> bytes:
+        """Call it inside the task run's context."""
+        context = TaskRunContext.get()
+        assert context is not None
+        # Without its parameters, which serialising would copy and convert.
+        task_context = context.model_copy(update={"parameters": {}}).serialize()
+        task_context |= {
+            "task": _without_hooks(task),
+            "task_run": context.task_run,
+            "parameters": context.parameters,
+        }
+        assets = AssetContext.get()
+        rest = {
+            "task_run_context": task_context,
+            "tags_context": TagsContext.get().serialize(),
+            "asset_context": assets.serialize() if assets else {},
+        }
+        with self._lock:
+            settings, flow = self._packed_settings(str(context.client.api_url)), self._packed_flow()
+        return bytes(cloudpickle.dumps(Call(settings, flow, rest, _visible_values(transaction))))
+
+    def _packed_settings(self, api_url: str) -> bytes:
+        context = SettingsContext.get()
+        assert context is not None
+        if self._settings is None or self._settings[0] is not context.settings:
+            settings = context.settings
+            if not settings.api.url:  # Or each worker would start a temporary server of its own.
+                api = settings.api.model_copy(update={"url": api_url.rstrip("/")})
+                settings = settings.model_copy(update={"api": api})
+            packed = cloudpickle.dumps({"profile": context.profile, "settings": settings})
+            self._settings = (context.settings, packed)
+        return self._settings[1]
+
+    def _packed_flow(self) -> bytes:
+        if self._flow is None:
+            self._flow = bytes(cloudpickle.dumps(_flow_context()))
+        return self._flow
+
+
+def _flow_context() -> dict[str, Any]:
+    context = FlowRunContext.get()
+    if context is None or context.flow is None:
+        return {}
+    # The flow's function would bring along every task that it calls, and all of their imports.
+    flow = _without_hooks(context.flow)
+    flow.fn = flow.__wrapped__ = flow_placeholder
+    flow.task_runner = NestedRunner()
+    flow.__annotations__ = {}
+    parameters = context.flow_run.parameters if context.flow_run else {}
+    with suppress(Exception):
+        if len(cloudpickle.dumps(context.parameters)) <= MAX_PARAMETER_BYTES:
+            parameters = context.parameters or {}
+    serialized = context.model_copy(update={"parameters": {}}).serialize()
+    return serialized | {"flow": flow, "flow_run": context.flow_run, "parameters": parameters}
+
+
+def _without_hooks(task_or_flow: Any) -> Any:
+    """Hooks run in the flow's process, and often hold clients that cannot be pickled."""
+    bare = copy.copy(task_or_flow)
+    for name in vars(bare):
+        if name.startswith("on_") and name.endswith("_hooks"):
+            setattr(bare, name, [])
+    return bare
+
+
+def _visible_values(transaction: BaseTransaction | None) -> dict[str, Any]:
+    if transaction is None:
+        return {}
+    values = _visible_values(transaction.get_parent())
+    for name, value in compat.stored_values(transaction).items():
+        with suppress(Exception):  # One that cannot be pickled is simply not visible there.
+            cloudpickle.dumps(value)
+            values[name] = value
+    return values

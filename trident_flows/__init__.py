@@ -1,0 +1,42 @@
+"""Sizes and parallelises tasks from what they really used.
+
+The names exported here are the public API. Everything in the submodules is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trident_flows.model.errors import (
+        InfeasiblePlanError,
+        SettingError,
+        TaskKilledError,
+        TaskOutOfMemoryError,
+        TridentError,
+    )
+    from trident_flows.model.records import Grant
+    from trident_flows.task import current_grant, trident_task
+
+__all__ = [
+    "Grant",
+    "InfeasiblePlanError",
+    "SettingError",
+    "TaskKilledError",
+    "TaskOutOfMemoryError",
+    "TridentError",
+    "current_grant",
+    "trident_task",
+]
+
+_HOMES = {"Grant": "model.records", "current_grant": "task", "trident_task": "task"}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, because our helper processes import this package and must start quickly.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'model.errors')}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

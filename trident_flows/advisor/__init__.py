@@ -1,0 +1,1 @@
+"""The loop: records attempts, reads history, asks the deciders."""

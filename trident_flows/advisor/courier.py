@@ -1,0 +1,36 @@
+"""Delivers the spool of the store in `TRIDENT_DB`, then prints advice for the tasks named."""
+
+import sys
+
+from trident_flows.history import spool
+from trident_flows.history.location import locate
+from trident_flows.model.errors import TridentError
+from trident_flows.model.units import format_memory
+
+
+def main(tasks: list[str]) -> None:
+    location = locate()
+    # Of many couriers that start together, the first does the work and the rest stay small.
+    with spool.draining(location) as folders:
+        if not spool.has_backlog(location) and not tasks:
+            return
+        from trident_flows.history.store import Store
+
+        with Store(location) as store:
+            spool.deliver(folders, store)
+    if tasks:
+        from trident_flows.advisor.advisor import Advisor
+
+        with Advisor(location) as advisor:
+            for summary in map(advisor.summary, tasks):
+                if summary.used_bytes is not None:
+                    used = format_memory(summary.used_bytes)
+                    advised = format_memory(summary.recommendation.memory_bytes)
+                    print(f"{summary.task} used up to {used}; {advised} is recommended")
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1:])
+    except TridentError as error:
+        sys.exit(str(error))

@@ -1,0 +1,65 @@
+"""Recognises an orchestrator's task objects and runs, without importing the orchestrator.
+
+The decorator must work with neither adapter loaded, so it looks only at modules that the user's
+own code has imported already.
+"""
+
+import copy
+import sys
+from collections.abc import Callable
+from typing import Any
+
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def wrap_inside(target: object, wrap: Wrap) -> Any | None:
+    """A copy of an orchestrator's task with its function wrapped; `None` for anything else."""
+    prefect_task = getattr(sys.modules.get("prefect.tasks"), "Task", ())
+    prefect_flow = getattr(sys.modules.get("prefect.flows"), "Flow", ())
+    if isinstance(target, (prefect_task, prefect_flow)):
+        attribute = "fn"
+    elif getattr(type(target), "_airflow_is_task_decorator", False):
+        attribute = "function"
+    else:
+        return None
+    clone = copy.copy(target)
+    setattr(clone, attribute, wrap(getattr(target, attribute)))
+    return clone
+
+
+def run_identifiers() -> dict[str, Any]:
+    """The fields of an `Attempt` that place it in an orchestrator's run."""
+    return _prefect_run() or _airflow_run() or {}
+
+
+def _prefect_run() -> dict[str, Any] | None:
+    contexts = sys.modules.get("prefect.context")
+    if contexts is None:
+        return None
+    flow, task = contexts.FlowRunContext.get(), contexts.TaskRunContext.get()
+    if not (flow or task):
+        return None
+    return {
+        "origin": "prefect",
+        "pipeline": flow.flow.name if flow and flow.flow else None,
+        "run_id": str(flow.flow_run.id) if flow and flow.flow_run else None,
+        "task_run_id": str(task.task_run.id) if task else None,
+        "try_number": task.task_run.run_count if task else None,
+    }
+
+
+def _airflow_run() -> dict[str, Any] | None:
+    contexts = sys.modules.get("airflow.sdk.definitions.context")
+    if contexts is None:
+        return None
+    try:
+        instance = contexts.get_current_context()["ti"]
+    except RuntimeError:  # Airflow is loaded, but no task is running.
+        return None
+    return {
+        "origin": "airflow",
+        "pipeline": instance.dag_id,
+        "run_id": instance.run_id,
+        "task_run_id": str(instance.id),
+        "try_number": instance.try_number,
+    }

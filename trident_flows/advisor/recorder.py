@@ -1,0 +1,123 @@
+"""Gets records from a task's process to the store, without slowing or breaking the task."""
+
+import atexit
+import logging
+import os
+import socket
+import subprocess
+import threading
+import time
+from functools import lru_cache
+from typing import Any
+
+from trident_flows.history.journal import Entry, Journal
+from trident_flows.history.location import Location
+from trident_flows.model.errors import logger, warn_once
+from trident_flows.model.records import Attempt, Declaration, Status
+from trident_flows.profiling import proc
+from trident_flows.profiling.helper import COURIER, start_helper
+
+EXIT_FLUSH_S = 8.0
+
+
+class Recorder:
+    """One per store and process. Nothing here raises."""
+
+    def __init__(self, store: Location) -> None:
+        self.store = store
+        self.journal = Journal(store)
+        # Tasks whose recommendations are logged at exit.
+        self.to_advise: set[str] = set()
+
+    def record(self, entry: Entry) -> None:
+        try:
+            self.journal.append(entry)
+        except (OSError, ValueError, TypeError) as error:
+            warn_once(f"journal-{self.store}", f"attempts are not being recorded: {error}")
+
+    def flush(self) -> None:
+        """Deliver the spool, in another process so that this one never loads a database driver."""
+        from trident_flows.history.spool import has_backlog
+
+        self.journal.close()
+        tasks = sorted(self.to_advise) if logger.isEnabledFor(logging.INFO) else []
+        try:
+            if not has_backlog(self.store):
+                return
+            pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            courier = start_helper(
+                COURIER, *tasks, store=self.store, stdin=subprocess.DEVNULL, **pipes
+            )
+        except (OSError, RuntimeError) as error:
+            warn_spooled(self.store, str(error))
+            return
+        try:
+            advice, problem = courier.communicate(timeout=EXIT_FLUSH_S)
+        except subprocess.TimeoutExpired:
+            courier.kill()
+            courier.wait()
+            advice, problem = b"", f"{self.store} did not answer in {EXIT_FLUSH_S:g} s".encode()
+        if courier.returncode:
+            warn_spooled(self.store, problem.decode(errors="replace").strip().rpartition("\n")[2])
+        for line in advice.decode(errors="replace").splitlines():
+            logger.info("Trident: %s", line)
+
+
+def warn_spooled(store: Location, problem: str) -> None:
+    warn_once(
+        f"store-{store}",
+        f"{problem.rstrip('.')}. Tasks run as declared; their records wait in the spool and "
+        "will be delivered later.",
+    )
+
+
+def start_record(declared: Declaration, **known: Any) -> Attempt:
+    """The record of an attempt that starts now, and whose end this process will write."""
+    host, process = _whereabouts(os.getpid())
+    return Attempt(
+        id=os.urandom(16).hex(),
+        task=declared.task,
+        status=Status.RUNNING,
+        started=time.time(),
+        host=host,
+        process=process,
+        declared_memory_bytes=declared.memory_bytes,
+        declared_cpus=declared.cpus,
+        max_memory_bytes=declared.max_memory_bytes,
+        oom_retries=declared.oom_retries,
+        **known,
+    )
+
+
+@lru_cache(maxsize=1)
+def _whereabouts(pid: int) -> tuple[str, str | None]:
+    return socket.gethostname(), proc.process_key(pid)
+
+
+_recorders: dict[Location, Recorder] = {}
+_lock = threading.RLock()
+
+
+def recorder_for(store: Location) -> Recorder:
+    with _lock:
+        if store not in _recorders:
+            _recorders[store] = Recorder(store)
+        return _recorders[store]
+
+
+@atexit.register
+def flush_all() -> None:
+    for recorder in list(_recorders.values()):
+        recorder.flush()
+
+
+def _forget_parent() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for recorder in _recorders.values():
+        recorder.journal.abandon()
+    _recorders.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,55 @@
+"""Brings a store up to date: spooled records, attempts that died unseen, and drift."""
+
+import time
+from collections.abc import Collection
+
+from trident_flows.drift.cusum import WINDOW
+from trident_flows.drift.series import PERIOD_S, RunSummary, find_alarms, summarise
+from trident_flows.history.store import Store, Unchecked
+from trident_flows.model.records import NEAR_LIMIT, Attempt, Heartbeat, Status
+from trident_flows.profiling import proc
+
+# Several missed deliveries, plus room for clocks that disagree.
+LOST_AFTER_S = 120.0
+
+
+def close_dead_attempts(store: Store) -> None:
+    now = time.time()
+    if dead := {attempt.id for attempt in store.running() if _is_dead(attempt, now)}:
+        store.drain()  # One may have written its end record and exited a moment ago.
+        store.write([_verdict(attempt) for attempt in store.running() if attempt.id in dead])
+
+
+def _is_dead(attempt: Attempt, now: float) -> bool:
+    gone = proc.is_gone(attempt.process)
+    return now - (attempt.heartbeat or attempt.started) > LOST_AFTER_S if gone is None else gone
+
+
+def _verdict(attempt: Attempt) -> Heartbeat:
+    limit, peak = attempt.memory_limit_bytes, attempt.peak_memory_bytes or 0
+    status = Status.OOM if limit and peak >= NEAR_LIMIT * limit else Status.LOST
+    return Heartbeat(attempt.id, attempt.heartbeat or attempt.started, status=status)
+
+
+def check_drift(store: Store, tasks: Collection[str] | None = None) -> None:
+    for pending in store.unchecked(tasks):
+        kept, since = _still_valid(pending)
+        new = summarise(store.finished(pending.task, since=since, statuses=[Status.SUCCEEDED]))
+        earlier = [alarm for alarm in store.alarms(pending.task) if alarm.detected < since]
+        found = find_alarms(pending.task, kept + new, since, earlier)
+        # Half a window, so that the next check is done in one.
+        recent = (kept + new)[-WINDOW // 2 :]
+        store.save_check(pending._replace(since=since, recent_runs=recent), found)
+
+
+def _still_valid(pending: Unchecked) -> tuple[list[RunSummary], float]:
+    """The summaries that new attempts cannot affect, and when to read attempts from."""
+    kept = [RunSummary(*run) for run in pending.recent_runs]
+    since = pending.since
+    if kept and kept[-1].is_open and since < kept[-1].first_end + PERIOD_S:
+        since = min(since, kept[-1].first_end)  # The new attempts may belong to the last run.
+    while kept and kept[-1].last_end >= since:
+        since = min(since, kept.pop().first_end)
+    if len(kept) <= len(pending.recent_runs) / 2:  # Too little baseline is left: start over.
+        return [], float("-inf")
+    return kept, since

@@ -1,0 +1,1 @@
+"""Notices lasting changes in a task's memory or run time. Data in, data out."""

@@ -1,0 +1,117 @@
+"""Connects to SQLite or PostgreSQL, and brings its schema up to date."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from trident_flows.history.location import Location
+from trident_flows.history.schema import HEAD, VERSION_TABLE
+from trident_flows.model.errors import StoreError
+
+CONNECT_TIMEOUT_S = 3
+LOCK_TIMEOUT_S = 20
+_MIGRATION_LOCK_KEY = 0x74726964656E74  # "trident"
+_alembic_lock = threading.Lock()  # Alembic keeps its context in module globals.
+
+
+class Database:
+    """Hands out transactions. Every failure becomes a `StoreError` that holds no password."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        with self._explaining():
+            self.engine = _sqlite(location) if location.is_file else _postgres(location)
+        try:
+            self._migrate()
+        except StoreError:
+            self.engine.dispose()
+            raise
+
+    @contextmanager
+    def reading(self) -> Iterator[sa.Connection]:
+        with self._explaining(), self.engine.connect() as connection:
+            yield connection
+
+    @contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        with self._explaining(), self.engine.begin() as connection:
+            if self.location.is_file:
+                # Taking the write lock first lets SQLite queue us instead of failing us.
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except ModuleNotFoundError as error:
+            raise StoreError(
+                f"{self.location} needs {error.name}: install Trident with its 'postgres' extra"
+            ) from None
+        except (sa.exc.SQLAlchemyError, OSError) as error:
+            cause = str(getattr(error, "orig", None) or error).strip().partition("\n")[0]
+            raise StoreError(f"cannot use the history store {self.location}: {cause}") from None
+
+    def _migrate(self) -> None:
+        with self.reading() as connection:
+            if self._version(connection) == HEAD:
+                return
+        from alembic import command
+        from alembic.config import Config
+
+        with _alembic_lock, self.writing() as connection:
+            if not self.location.is_file:
+                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK_KEY)))
+            if self._version(connection) != HEAD:  # Another process may have done it meanwhile.
+                config = Config(attributes={"connection": connection})
+                folder = str(Path(__file__).with_name("migrations"))
+                config.set_main_option("script_location", folder.replace("%", "%%"))
+                command.upgrade(config, "head")
+
+    def _version(self, connection: sa.Connection) -> str | None:
+        if not sa.inspect(connection).has_table(VERSION_TABLE):
+            return None
+        query = sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE))
+        version: str | None = connection.scalar(query)
+        if version is not None and not (version.isdigit() and int(version) <= int(HEAD)):
+            raise StoreError(
+                f"the history store {self.location} has schema {version}, which is newer than "
+                f"this Trident's ({HEAD}). Upgrade trident-flows; the store was not changed."
+            )
+        return version
+
+
+def _sqlite(location: Location) -> sa.Engine:
+    os.makedirs(os.path.dirname(location.address), exist_ok=True)
+    # The rollback journal, not WAL: the spool batches writes, and WAL fails on network disks.
+    return sa.create_engine(
+        sa.URL.create("sqlite", database=location.address),
+        poolclass=sa.NullPool,
+        connect_args={"timeout": LOCK_TIMEOUT_S, "isolation_level": None},
+    )
+
+
+def _postgres(location: Location) -> sa.Engine:
+    try:
+        url = sa.make_url(location.address)
+    except (ValueError, sa.exc.ArgumentError):
+        raise StoreError(f"{location} is not a valid URL; escape special characters") from None
+    if "@" in (url.host or ""):  # The driver would quote the rest of the password in its error.
+        raise StoreError(f"{location} has an '@' in its password; write it as %40")
+    defaults: dict[str, Any] = {"connect_timeout": CONNECT_TIMEOUT_S}
+    engine = sa.create_engine(
+        url,
+        pool_pre_ping=True,
+        connect_args={name: value for name, value in defaults.items() if name not in url.query},
+    )
+
+    @sa.event.listens_for(engine, "begin")
+    def limit_waiting(connection: sa.Connection) -> None:
+        connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{LOCK_TIMEOUT_S}s'")
+
+    return engine

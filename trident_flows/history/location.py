@@ -1,0 +1,87 @@
+"""Where history lives: the store's address, and the spool folders that belong to it."""
+
+import hashlib
+import os
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+from urllib.parse import unquote
+
+from trident_flows.model.errors import SettingError, warn_once
+from trident_flows.settings import store_setting
+
+_URL = re.compile(r"([A-Za-z][\w+]*)://(.*)", re.DOTALL)
+_PASSWORD = re.compile(r"(://[^:/@]*:).*@", re.DOTALL)
+_QUERY_PASSWORD = re.compile(r"(password=)[^&]*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Location:
+    """`address` is the absolute path of a SQLite file, or a PostgreSQL URL."""
+
+    address: str = field(repr=False)
+    is_file: bool
+
+    def __str__(self) -> str:
+        return _QUERY_PASSWORD.sub(r"\1***", _PASSWORD.sub(r"\1***@", self.address))
+
+    def spool_folders(self) -> list[str]:
+        """Writers use the first that they can; readers drain them all."""
+        import tempfile
+
+        # Keyed without the password, so that records survive its rotation.
+        key = hashlib.sha256(str(self).encode(errors="replace")).hexdigest()[:16]
+        user = os.getuid() if hasattr(os, "getuid") else ""
+        folders = [self.address + ".spool"] if self.is_file else []
+        folders.append(os.path.join(_data_folder(), "spool", key))
+        try:
+            folders.append(os.path.join(tempfile.gettempdir(), f"trident-spool-{user}-{key}"))
+        except OSError:  # No temporary folder can be written.
+            return folders
+        return folders
+
+
+def locate(setting: str | None = None) -> Location:
+    """Resolve `setting`, else `TRIDENT_DB`, else the default file. Touches no store."""
+    setting = setting or store_setting()
+    if setting:
+        return _parse(setting)
+    path = os.path.join(_data_folder(), "history.db")
+    if "KUBERNETES_SERVICE_HOST" in os.environ:
+        warn_once(
+            "pod-store",
+            f"this pod keeps its history in {path}, which dies with the pod. Set TRIDENT_DB to "
+            "a PostgreSQL URL or to a file on a persistent volume.",
+        )
+    return Location(path, is_file=True)
+
+
+# Cached, so that a task which changes directory does not move a relative store.
+@lru_cache(maxsize=32)
+def _parse(setting: str) -> Location:
+    path = setting
+    if match := _URL.fullmatch(setting):
+        scheme, rest = match.groups()
+        if scheme in ("postgres", "postgresql"):
+            return Location(f"postgresql+psycopg://{rest}", is_file=False)
+        if scheme.startswith("postgresql+"):
+            return Location(setting, is_file=False)
+        if scheme not in ("sqlite", "sqlite+pysqlite"):
+            raise SettingError(
+                f"TRIDENT_DB starts with {scheme}://; use a file path, sqlite:/// or postgresql://"
+            )
+        path = unquote(rest.removeprefix("/").partition("?")[0])
+    if path in ("", ":memory:"):
+        raise SettingError("TRIDENT_DB names an in-memory store, which keeps nothing; use a file")
+    return Location(os.path.abspath(os.path.expanduser(path)), is_file=True)
+
+
+def _data_folder() -> str:
+    return _data_folder_for(os.environ.get("HOME"), os.environ.get("XDG_DATA_HOME"))
+
+
+@lru_cache(maxsize=4)
+def _data_folder_for(*_environment: str | None) -> str:
+    import platformdirs
+
+    return platformdirs.user_data_dir("trident-flows", appauthor=False)

@@ -1,0 +1,76 @@
+"""The first schema."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    op.create_table(
+        "trident_attempts",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("task", sa.Text, nullable=False),
+        sa.Column("status", sa.Text, nullable=False),
+        sa.Column("started", sa.Double, nullable=False),
+        sa.Column("ended", sa.Double),
+        sa.Column("heartbeat", sa.Double),
+        sa.Column("fingerprint", sa.Text),
+        sa.Column("origin", sa.Text, nullable=False),
+        sa.Column("pipeline", sa.Text),
+        sa.Column("run_id", sa.Text),
+        sa.Column("task_run_id", sa.Text),
+        sa.Column("try_number", sa.BigInteger),
+        sa.Column("host", sa.Text),
+        sa.Column("process", sa.Text),
+        sa.Column("input_bytes", sa.BigInteger),
+        sa.Column("items", sa.BigInteger),
+        sa.Column("declared_memory_bytes", sa.BigInteger),
+        sa.Column("declared_cpus", sa.Double),
+        sa.Column("max_memory_bytes", sa.BigInteger),
+        sa.Column("oom_retries", sa.BigInteger),
+        sa.Column("recommended_memory_bytes", sa.BigInteger),
+        sa.Column("granted_memory_bytes", sa.BigInteger),
+        sa.Column("granted_cpus", sa.Double),
+        sa.Column("granted_devices", sa.Text),
+        sa.Column("memory_limit_bytes", sa.BigInteger),
+        sa.Column("peak_memory_bytes", sa.BigInteger),
+        sa.Column("baseline_memory_bytes", sa.BigInteger),
+        sa.Column("peak_gpu_memory_bytes", sa.BigInteger),
+        sa.Column("runtime_s", sa.Double),
+        sa.Column("cpu_seconds", sa.Double),
+        sa.Column("cpu_wait_seconds", sa.Double),
+        sa.Column("read_bytes", sa.BigInteger),
+        sa.Column("written_bytes", sa.BigInteger),
+        sa.Column("shared_process", sa.Boolean, nullable=False),
+        sa.Column("peak_method", sa.Text),
+        sa.Column("error", sa.Text),
+    )
+    op.create_index("trident_attempts_task_ended", "trident_attempts", ["task", "ended"])
+    op.create_index("trident_attempts_status", "trident_attempts", ["status"])
+    op.create_table(
+        "trident_tasks",
+        sa.Column("task", sa.Text, primary_key=True),
+        sa.Column("unchecked_since", sa.Double),
+        sa.Column("revision", sa.BigInteger, nullable=False),
+        sa.Column("recent_runs", sa.JSON),
+    )
+    op.create_table(
+        "trident_alarms",
+        sa.Column("task", sa.Text, primary_key=True),
+        sa.Column("metric", sa.Text, primary_key=True),
+        sa.Column("detected", sa.Double, primary_key=True),
+        sa.Column("direction", sa.Text, nullable=False),
+        sa.Column("started", sa.Double, nullable=False),
+        sa.Column("ratio", sa.Double, nullable=False),
+    )
+    op.create_table(
+        "trident_runs",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("pipeline", sa.Text, nullable=False),
+        sa.Column("started", sa.Double, nullable=False),
+        sa.Column("ended", sa.Double, nullable=False),
+        sa.Column("shape", sa.JSON, nullable=False),
+    )
+    op.create_index("trident_runs_pipeline_ended", "trident_runs", ["pipeline", "ended"])

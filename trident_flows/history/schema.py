@@ -1,0 +1,96 @@
+"""The tables as they are today. A change here needs a migration, and a new `HEAD`."""
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    MetaData,
+    Table,
+    Text,
+)
+
+HEAD = "0001"
+# Every name is prefixed, so the store can share a database with Airflow or Prefect.
+VERSION_TABLE = "trident_version"
+
+metadata = MetaData()
+
+attempts = Table(
+    "trident_attempts",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("task", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("started", Double, nullable=False),
+    Column("ended", Double),
+    Column("heartbeat", Double),
+    Column("fingerprint", Text),
+    Column("origin", Text, nullable=False),
+    Column("pipeline", Text),
+    Column("run_id", Text),
+    Column("task_run_id", Text),
+    Column("try_number", BigInteger),
+    Column("host", Text),
+    Column("process", Text),
+    Column("input_bytes", BigInteger),
+    Column("items", BigInteger),
+    Column("declared_memory_bytes", BigInteger),
+    Column("declared_cpus", Double),
+    Column("max_memory_bytes", BigInteger),
+    Column("oom_retries", BigInteger),
+    Column("recommended_memory_bytes", BigInteger),
+    Column("granted_memory_bytes", BigInteger),
+    Column("granted_cpus", Double),
+    Column("granted_devices", Text),
+    Column("memory_limit_bytes", BigInteger),
+    Column("peak_memory_bytes", BigInteger),
+    Column("baseline_memory_bytes", BigInteger),
+    Column("peak_gpu_memory_bytes", BigInteger),
+    Column("runtime_s", Double),
+    Column("cpu_seconds", Double),
+    Column("cpu_wait_seconds", Double),
+    Column("read_bytes", BigInteger),
+    Column("written_bytes", BigInteger),
+    Column("shared_process", Boolean, nullable=False),
+    Column("peak_method", Text),
+    Column("error", Text),
+    Index("trident_attempts_task_ended", "task", "ended"),
+    Index("trident_attempts_status", "status"),
+)
+
+tasks = Table(
+    "trident_tasks",
+    metadata,
+    Column("task", Text, primary_key=True),
+    # The end of the oldest attempt that drift detection has not seen; null if it saw them all.
+    Column("unchecked_since", Double),
+    # Grows with each write, so that a check does not clear the mark of a write it missed.
+    Column("revision", BigInteger, nullable=False),
+    # The latest runs, summarised, so that a check need not read their attempts again.
+    Column("recent_runs", JSON),
+)
+
+alarms = Table(
+    "trident_alarms",
+    metadata,
+    Column("task", Text, primary_key=True),
+    Column("metric", Text, primary_key=True),
+    Column("detected", Double, primary_key=True),
+    Column("direction", Text, nullable=False),
+    Column("started", Double, nullable=False),
+    Column("ratio", Double, nullable=False),
+)
+
+runs = Table(
+    "trident_runs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("pipeline", Text, nullable=False),
+    Column("started", Double, nullable=False),
+    Column("ended", Double, nullable=False),
+    Column("shape", JSON, nullable=False),
+    Index("trident_runs_pipeline_ended", "pipeline", "ended"),
+)

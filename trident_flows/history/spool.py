@@ -1,0 +1,172 @@
+"""The reading end of the spool: moves journal lines into the store.
+
+A line may be sent twice, if we die between the commit and the bookmark. The store's writes
+are idempotent, so it still counts once.
+"""
+
+import json
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from types import UnionType
+from typing import Any, BinaryIO, Protocol, get_args, get_origin, get_type_hints
+
+from trident_flows.history.journal import FORMAT, HEARTBEATS, RECORDS, Entry, is_trusted, try_lock
+from trident_flows.history.location import Location
+from trident_flows.model.errors import StoreError, logger, warn_once
+from trident_flows.model.records import Attempt, Heartbeat, Run, Status
+
+BATCH_BYTES = 2**20
+LOCK_WAIT_S = 20.0
+
+_KINDS: dict[str, type[Entry]] = {"Attempt": Attempt, "Heartbeat": Heartbeat, "Run": Run}
+
+
+class Sink(Protocol):
+    def write(self, entries: list[Entry]) -> None: ...
+
+
+def has_backlog(location: Location) -> bool:
+    """Whether any journal holds lines that the store has not had."""
+    for folder in _folders(location):
+        for path in [*folder.glob(f"*{RECORDS}"), *folder.glob(f"*{HEARTBEATS}")]:
+            with suppress(FileNotFoundError):
+                if path.stat().st_size > _bookmark(path):
+                    return True
+    return False
+
+
+@contextmanager
+def draining(location: Location, wait_s: float = LOCK_WAIT_S) -> Iterator[list[Path]]:
+    """Become the only reader of the store's spool folders, and yield them."""
+    deadline = time.monotonic() + wait_s
+    with ExitStack() as stack:
+        folders = []
+        for folder in _folders(location):
+            try:
+                lock = stack.enter_context(open(folder / "lock", "ab"))
+            except OSError as error:
+                warn_once(f"spool-{folder}", f"cannot drain {folder}: {error.strerror}")
+                continue
+            while not try_lock(lock.fileno()):
+                if time.monotonic() > deadline:
+                    warn_once(f"spool-{folder}", f"another process is still draining {folder}")
+                    break
+                time.sleep(0.02)
+            else:
+                folders.append(folder)
+        yield folders
+
+
+def deliver(folders: list[Path], sink: Sink) -> None:
+    """Send what `folders` hold to `sink`. Call it inside `draining`."""
+    try:
+        # A heartbeat is written after its attempt's start record. So fix how far to read the
+        # heartbeats first and send them last, and none reaches the store before its attempt.
+        heartbeats = _extents(folders, HEARTBEATS)
+        for path, size, closed in _extents(folders, RECORDS) + heartbeats:
+            _deliver_file(path, size, closed, sink)
+    except OSError as error:
+        raise StoreError(f"cannot drain the spool: {error}") from error
+
+
+def _folders(location: Location) -> list[Path]:
+    folders = location.spool_folders()
+    return [Path(f) for f in folders if os.path.isdir(f) and is_trusted(f, location)]
+
+
+def _extents(folders: list[Path], suffix: str) -> list[tuple[Path, int, bool]]:
+    found = []
+    for path in sorted((p for f in folders for p in f.glob(f"*{suffix}")), key=lambda p: p.name):
+        with open(path, "rb") as file:
+            closed = try_lock(file.fileno())
+            found.append((path, os.fstat(file.fileno()).st_size, closed))
+    return found
+
+
+def _deliver_file(path: Path, size: int, closed: bool, sink: Sink) -> None:
+    with open(path, "rb") as file:
+        file.seek(_bookmark(path))
+        while lines := _next_lines(file, size, closed):
+            entries, rejected = [], []
+            for line in lines:
+                try:
+                    entries.append(_decode(line))
+                except _NewerFormatError:
+                    warn_once("spool-format", f"{path} is from a newer Trident; it is left to it")
+                    return
+                except (ValueError, TypeError, KeyError, RecursionError):
+                    rejected.append(line)
+            sink.write(entries)
+            if rejected:
+                _set_aside(path, rejected)
+            path.with_name(path.name + ".sent").write_text(str(file.tell()))
+    if closed:
+        path.with_name(path.name + ".sent").unlink(missing_ok=True)
+        with suppress(PermissionError):
+            path.unlink()
+
+
+def _next_lines(file: BinaryIO, size: int, closed: bool) -> list[bytes]:
+    lines = []
+    stop = min(size, file.tell() + BATCH_BYTES)
+    while file.tell() < stop:
+        line = file.readline(size - file.tell())
+        if not line or (not closed and not line.endswith(b"\n")):
+            file.seek(-len(line), os.SEEK_CUR)  # Its writer is still on this line.
+            break
+        lines.append(line)
+    return lines
+
+
+def _bookmark(path: Path) -> int:
+    try:
+        return max(0, int(path.with_name(path.name + ".sent").read_text()))
+    except (OSError, ValueError):
+        return 0
+
+
+def _set_aside(path: Path, lines: list[bytes]) -> None:
+    rejected = path.with_name("rejected.txt")
+    with open(rejected, "ab") as file:
+        file.writelines(line.rstrip(b"\n") + b"\n" for line in lines)
+    logger.warning("Trident: moved %d damaged spool line(s) to %s", len(lines), rejected)
+
+
+class _NewerFormatError(Exception):
+    pass
+
+
+def _decode(line: bytes) -> Entry:
+    version, kind, fields = json.loads(line)
+    if version > FORMAT:
+        raise _NewerFormatError
+    if not isinstance(fields, dict):
+        raise TypeError("fields must be an object")
+    if "status" in fields:
+        fields["status"] = Status(fields["status"])
+    # One value that the database refuses would block every line behind it for ever.
+    types = _field_types(kind)
+    for name, value in fields.items():
+        if not isinstance(value, types[name]) or not _is_storable(value):
+            raise ValueError(name)
+    return _KINDS[kind](**fields)
+
+
+@cache
+def _field_types(kind: str) -> dict[str, tuple[type, ...]]:
+    types = {}
+    for name, hint in get_type_hints(_KINDS[kind]).items():
+        base = get_args(hint)[0] if isinstance(hint, UnionType) else get_origin(hint) or hint
+        types[name] = (int, float) if base is float else (base,)
+    return types
+
+
+def _is_storable(value: Any) -> bool:
+    if isinstance(value, str):
+        return b"\0" not in value.encode()
+    return not isinstance(value, int | float) or (abs(value) < 2**63 and math.isfinite(value))

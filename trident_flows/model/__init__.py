@@ -1,0 +1,1 @@
+"""Frozen records, units and errors. Standard library only."""

@@ -1,0 +1,43 @@
+"""The errors we raise, and the one way we warn."""
+
+import logging
+
+logger = logging.getLogger("trident_flows")
+
+
+class TridentError(Exception):
+    """The root of every error that Trident raises."""
+
+
+class SettingError(TridentError, ValueError):
+    """An option, quantity or environment variable is wrong."""
+
+
+class InputFileError(TridentError):
+    """A file given to a command cannot be read."""
+
+
+class StoreError(TridentError):
+    """The history store cannot be used."""
+
+
+class InfeasiblePlanError(TridentError):
+    """The work cannot fit on the resources at hand."""
+
+
+class TaskKilledError(TridentError):
+    """An attempt's process ended without giving a result."""
+
+
+class TaskOutOfMemoryError(TaskKilledError, MemoryError):
+    """An attempt ran out of memory and may not be retried larger."""
+
+
+_warned: set[str] = set()
+
+
+def warn_once(topic: str, message: str) -> None:
+    """Log one warning per topic and process, however many tasks meet the same trouble."""
+    if topic not in _warned:
+        _warned.add(topic)
+        logger.warning("Trident: %s", message)

@@ -1,0 +1,165 @@
+"""What is declared, granted and observed about a task. Times are epoch seconds."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+# A killed attempt that was last seen above this share of its limit counts as out of memory.
+NEAR_LIMIT = 0.9
+
+
+class Status(StrEnum):
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    OOM = "oom"
+    KILLED = "killed"
+    LOST = "lost"
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What the author of a task asked for."""
+
+    task: str
+    memory_bytes: int | None = None
+    cpus: float | None = None
+    max_memory_bytes: int | None = None
+    gpus: float = 0.0
+    gpu_memory_bytes: int | None = None
+    oom_retries: int = 2
+
+
+@dataclass(frozen=True)
+class Grant:
+    """The resources that an attempt may use.
+
+    `applied` is true when Trident reserved them. Otherwise they are the task's declaration or,
+    where it has none, what the container or machine offers.
+    """
+
+    memory_bytes: int
+    cpus: float
+    devices: tuple[str, ...] = ()
+    gpu_memory_bytes: int | None = None
+    applied: bool = False
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One execution of a task. `None` means unknown."""
+
+    id: str
+    task: str
+    status: Status
+    started: float
+    ended: float | None = None
+    heartbeat: float | None = None
+    fingerprint: str | None = None
+    origin: str = "python"
+    pipeline: str | None = None
+    run_id: str | None = None
+    task_run_id: str | None = None
+    try_number: int | None = None
+    host: str | None = None
+    process: str | None = None
+    input_bytes: int | None = None
+    items: int | None = None
+    declared_memory_bytes: int | None = None
+    declared_cpus: float | None = None
+    max_memory_bytes: int | None = None
+    oom_retries: int | None = None
+    recommended_memory_bytes: int | None = None
+    granted_memory_bytes: int | None = None
+    granted_cpus: float | None = None
+    granted_devices: str | None = None
+    memory_limit_bytes: int | None = None
+    peak_memory_bytes: int | None = None
+    baseline_memory_bytes: int | None = None
+    peak_gpu_memory_bytes: int | None = None
+    runtime_s: float | None = None
+    cpu_seconds: float | None = None
+    cpu_wait_seconds: float | None = None
+    read_bytes: int | None = None
+    written_bytes: int | None = None
+    shared_process: bool = False
+    # "exact": the kernel's high-water mark. "sampled": a short spike may have been missed.
+    peak_method: str | None = None
+    # An exception's type or a signal's name. Never a message, which may hold secrets.
+    error: str | None = None
+
+    @property
+    def time(self) -> float:
+        """When the attempt's outcome became known."""
+        return self.started if self.ended is None else self.ended
+
+    @property
+    def has_own_peak(self) -> bool:
+        """Whether the peak is what this task needs to finish, and so may be learnt."""
+        return (
+            self.status is Status.SUCCEEDED
+            and not self.shared_process
+            and self.peak_memory_bytes is not None
+        )
+
+    def declaration(self) -> Declaration:
+        return Declaration(
+            task=self.task,
+            memory_bytes=self.declared_memory_bytes,
+            cpus=self.declared_cpus,
+            max_memory_bytes=self.max_memory_bytes,
+            oom_retries=Declaration.oom_retries if self.oom_retries is None else self.oom_retries,
+        )
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """A look at an attempt from outside. It has a `status` once the process is gone."""
+
+    id: str
+    at: float
+    peak_memory_bytes: int | None = None
+    peak_gpu_memory_bytes: int | None = None
+    status: Status | None = None
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """A lasting change in a metric that input size does not explain."""
+
+    task: str
+    metric: str
+    direction: str
+    started: float
+    detected: float
+    # The level since `started`, over the level expected from the runs before it.
+    ratio: float
+
+    def describe(self) -> str:
+        metric = self.metric.replace("_", " ")
+        return f"{self.task}: {metric} went {self.direction}, to {self.ratio:.2f} times its level"
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run of a pipeline. `shape` describes its stages, for planning the next run."""
+
+    id: str
+    pipeline: str
+    started: float
+    ended: float
+    shape: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    """A size, and the steps that led to it."""
+
+    task: str
+    memory_bytes: int
+    cpus: float
+    # What the size rests on: "fingerprint", "task", "declared" or "default".
+    basis: str
+    samples: int
+    extrapolated: bool
+    reasons: tuple[str, ...]

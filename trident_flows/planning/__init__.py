@@ -1,0 +1,1 @@
+"""Chooses replicas and pools with a MILP. Data in, data out."""

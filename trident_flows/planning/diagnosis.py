@@ -1,0 +1,40 @@
+"""Says which constraint keeps a group of stages from running together."""
+
+from trident_flows.model.units import format_memory
+from trident_flows.planning.group import Group
+from trident_flows.planning.problem import Option, Pool
+
+
+def _needs(option: Option) -> dict[str, float]:
+    return {
+        "cpus": option.cpus,
+        "memory": option.memory_bytes,
+        "gpus": option.gpus,
+        "gpu_memory": option.gpu_memory_bytes if option.gpus else 0,
+    }
+
+
+def _offers(pool: Pool) -> dict[str, float]:
+    gpu_memory = pool.gpus * (pool.gpu_memory_bytes or float("inf")) if pool.gpus else 0
+    return {"cpus": pool.cpus, "memory": pool.memory_bytes, "gpus": pool.gpus, "gpu_memory": gpu_memory}
+
+
+def explain_infeasible(group: Group) -> str:
+    pool_sets = {frozenset(stage.options) for stage in group.stages} | {frozenset(group.pools)}
+    pressures = []
+    for pools in sorted(pool_sets, key=lambda names: (len(names), sorted(names))):
+        bound = [stage for stage in group.stages if pools.issuperset(stage.options)]
+        for resource in ("gpus", "gpu_memory", "memory", "cpus"):
+            need = sum(min(_needs(o)[resource] for o in s.options.values()) for s in bound)
+            have = sum(group.pools[p].nodes * _offers(group.pools[p])[resource] for p in pools)
+            if need:
+                show = format_memory if "memory" in resource else "{:g}".format
+                stages = ", ".join(repr(stage.name) for stage in bound)
+                where = ", ".join(map(repr, sorted(pools)))
+                total = show(have) if have < float("inf") else "enough"
+                text = f"{stages} run together and need {show(need)} of {resource} with one replica each; pool {where} has {total}"
+                pressures.append((need / have, text))
+    pressure, text = max(pressures, key=lambda each: each[0])
+    if pressure > 1:
+        return f"infeasible: {text}"
+    return f"infeasible: {text}, but no way was found to divide them among its nodes and devices"

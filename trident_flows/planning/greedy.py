@@ -1,0 +1,86 @@
+"""A plan without the solver: its starting point, and the fallback if it fails."""
+
+import math
+
+from trident_flows.planning.group import (
+    EPSILON,
+    Counts,
+    Group,
+    contribution,
+    cost,
+    most_replicas,
+    shares,
+)
+from trident_flows.planning.node import Node
+from trident_flows.planning.packing import place
+from trident_flows.planning.problem import Layout, Option, Stage
+
+
+def greedy_plan(group: Group) -> list[Layout] | None:
+    """The highest speed at which filling each stage's best pool first still packs."""
+    low = group.crawl()
+    if (best := _placed(group, low)) is None:
+        return None
+    high = min(_ceiling(group, stage) for stage in group.stages) * (1 + 1e-6)
+    # Counting is much quicker than packing, so find the top by counting and come down from there.
+    top = low
+    while high > top * 1.001:
+        middle = math.sqrt(top * high)
+        top, high = (middle, high) if _assign(group, middle) else (top, middle)
+    if found := _placed(group, top):
+        return found
+    high, middle = top, 0.95 * top
+    while high > low * 1.02:
+        if found := _placed(group, max(middle, low)):
+            best, low = found, max(middle, low)
+        else:
+            high = middle
+        middle = max(math.sqrt(low * high), 0.8 * high)
+    return best
+
+
+def _ceiling(group: Group, stage: Stage) -> float:
+    alone = sum(
+        group.pools[name].nodes * Node.empty(group.pools[name]).room(o) / o.seconds_per_item
+        for name, o in stage.options.items()
+    )
+    return alone / (stage.items or 1)
+
+
+def _placed(group: Group, speed: float) -> list[Layout] | None:
+    if (counts := _assign(group, speed)) is None:
+        return None
+    layouts, overfull = place(group, counts)
+    return None if overfull else layouts
+
+
+def _assign(group: Group, speed: float) -> Counts | None:
+    def price(option: Option) -> float:
+        return cost(option) * option.seconds_per_item
+
+    def regret(stage: Stage) -> float:
+        prices = sorted(map(price, stage.options.values()))
+        return prices[1] / prices[0] if len(prices) > 1 else math.inf
+
+    used = {name: [0.0] * 4 for name in group.pools}
+    counts: Counts = {}
+    # Stages with most to lose from their second-best pool choose first.
+    for stage in sorted(group.stages, key=regret, reverse=True):
+        missing, allowed = 1.0, most_replicas(stage)
+        by_speed = allowed < math.inf
+        for name, option in sorted(
+            stage.options.items(), key=lambda o: o[1].seconds_per_item if by_speed else price(o[1])
+        ):
+            pool, part = group.pools[name], contribution(stage, option, speed)
+            if missing <= EPSILON or not part:
+                continue
+            sizes = list(shares(option, pool).values())
+            free = [(pool.nodes - u) / s for u, s in zip(used[name], sizes, strict=True) if s]
+            room = min(min(free) + EPSILON, pool.nodes * Node.empty(pool).room(option), allowed)
+            if count := min(int(room), math.ceil((missing - EPSILON) / part)):
+                counts[stage.name, name] = count
+                used[name] = [u + count * s for u, s in zip(used[name], sizes, strict=True)]
+                missing, allowed = missing - count * part, allowed - count
+        if missing > EPSILON:
+            return None
+    return counts

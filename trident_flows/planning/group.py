@@ -1,0 +1,118 @@
+"""Stages that run at the same time, and the arithmetic of their speed and cost.
+
+Speed is items per second for a streaming group, and 1 / seconds for one with item counts.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from trident_flows.model.units import GIB
+from trident_flows.planning.problem import Option, Pool, Stage
+
+# (stage, pool) -> replicas
+Counts = dict[tuple[str, str], int]
+
+EPSILON = 1e-9
+# "Fewest resources" needs an exchange rate. These are roughly cloud prices, in cores.
+CORES_PER_GIB = 1 / 8
+CORES_PER_GPU = 24.0
+
+
+def cost(option: Option) -> float:
+    return option.cpus + CORES_PER_GIB * option.memory_bytes / GIB + CORES_PER_GPU * option.gpus
+
+
+def shares(option: Option, pool: Pool) -> dict[str, float]:
+    """The part of one node that a replica takes, by resource."""
+    gpu_memory = pool.gpus * (pool.gpu_memory_bytes or math.inf) if option.gpus else math.inf
+    return {
+        "cpus": option.cpus / pool.cpus,
+        "memory": option.memory_bytes / pool.memory_bytes,
+        "gpus": option.gpus / pool.gpus if option.gpus else 0.0,
+        # A replica with whole devices has all of their memory, used or not.
+        "gpu_memory": (
+            option.gpus / pool.gpus if option.gpus >= 1 else option.gpu_memory_bytes / gpu_memory
+        ),
+    }
+
+
+def most_replicas(stage: Stage) -> float:
+    return min(stage.items or math.inf, stage.max_replicas or math.inf)
+
+
+def rate(stage: Stage, counts: Counts) -> float:
+    return sum(
+        counts.get((stage.name, pool), 0) / option.seconds_per_item
+        for pool, option in stage.options.items()
+    )
+
+
+def contribution(stage: Stage, option: Option, speed: float) -> float:
+    """The share of the stage's work that one replica does at `speed`. The shares must sum to 1."""
+    if stage.items is None:
+        return min(1.0, 1 / (option.seconds_per_item * speed))
+    # An item cannot be split, so only whole ones count.
+    return min(1.0, math.floor(1 / (option.seconds_per_item * speed) + EPSILON) / stage.items)
+
+
+def keeps_up(stage: Stage, counts: Counts, speed: float) -> bool:
+    done = sum(
+        counts.get((stage.name, pool), 0) * contribution(stage, option, speed)
+        for pool, option in stage.options.items()
+    )
+    return done >= 1 - EPSILON
+
+
+def stage_speed(stage: Stage, counts: Counts) -> float:
+    steady = rate(stage, counts)
+    if stage.items is None or not steady:
+        return steady
+    used = [
+        (counts[stage.name, pool], option.seconds_per_item)
+        for pool, option in stage.options.items()
+        if counts.get((stage.name, pool))
+    ]
+    # Start from the ideal, and step to the next moment at which any replica ends an item.
+    seconds = stage.items / steady
+    while sum(n * math.floor(seconds / each + EPSILON) for n, each in used) < stage.items:
+        seconds = min((math.floor(seconds / each + EPSILON) + 1) * each for _, each in used)
+    return 1 / seconds
+
+
+@dataclass(frozen=True)
+class Group:
+    stages: Sequence[Stage]
+    pools: Mapping[str, Pool]
+
+    def choices(self) -> Iterator[tuple[Stage, Pool, Option]]:
+        for stage in self.stages:
+            for name, option in stage.options.items():
+                yield stage, self.pools[name], option
+
+    def options_in(self, pool: str) -> dict[str, Option]:
+        return {stage.name: stage.options[pool] for stage in self.stages if pool in stage.options}
+
+    def speed(self, counts: Counts) -> float:
+        return min(stage_speed(stage, counts) for stage in self.stages)
+
+    def cost(self, counts: Counts) -> float:
+        return sum(counts.get((s.name, p.name), 0) * cost(o) for s, p, o in self.choices())
+
+    def crawl(self) -> float:
+        """A speed that one replica of each stage reaches, wherever it runs."""
+        return min(1 / (o.seconds_per_item * (s.items or 1)) for s, _, o in self.choices())
+
+    def trimmed(self, counts: Counts, speed: float) -> Counts:
+        """Without the replicas that `speed` does not need, the dearest first."""
+        counts = dict(counts)
+        for stage in self.stages:
+            parts = {p: contribution(stage, o, speed) for p, o in stage.options.items()}
+            spare = sum(counts.get((stage.name, p), 0) * part for p, part in parts.items()) - 1
+            for pool in sorted(parts, key=lambda p: parts[p] / cost(stage.options[p])):
+                have = counts.get((stage.name, pool), 0)
+                idle = math.floor((spare + EPSILON) / parts[pool]) if parts[pool] else have
+                drop = max(0, min(have, idle))
+                counts[stage.name, pool] = have - drop
+                spare -= drop * parts[pool]
+        return {key: n for key, n in counts.items() if n}

@@ -1,0 +1,183 @@
+"""The mixed-integer program of replica counts.
+
+A pool's nodes are normally treated as one large node, which is quick and nearly exact; the
+result is then packed. Where that fails, a pool can instead be modelled by how many of its nodes
+are filled in each possible way.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trident_flows.planning.group import Counts, Group, contribution, cost, most_replicas, shares
+from trident_flows.planning.node import Node
+from trident_flows.planning.packing import Pattern
+from trident_flows.planning.problem import Layout, Pool, Stage
+
+# The search is bounded by its size, so that a busy machine gives the same plan. The clock is
+# only a backstop.
+MAX_NODES = 60
+MAX_SECONDS = 5.0
+# With no more variables than this, no gap is accepted.
+SOLVED_EXACTLY = 10
+
+
+class SolverError(Exception):
+    """The solver is missing or broke. The message is for the user."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    # `None` if no solution was found.
+    counts: Counts | None
+    # For the pools that were modelled by patterns. They may hold more than `counts`.
+    layouts: list[Layout]
+    # The best that the objective can be, or `None` if no solution exists.
+    bound: float | None
+
+
+def new_model() -> tuple[Any, Any]:
+    """The `mip` module, and an empty model."""
+    try:
+        import mip
+
+        model = mip.Model(solver_name="CBC")
+    except ImportError as error:
+        message = "Python-MIP is not installed (it comes with Trident's 'plan' extra)"
+        raise SolverError(message) from error
+    except Exception as error:
+        raise SolverError(f"the solver did not load: {error!r}") from error
+    model.verbose, model.threads = 0, 1
+    # On models this small, CBC's preparations cost more than the search that they save.
+    model.preprocess, model.pump_passes, model.cut_passes = 0, 0, 1
+    return mip, model
+
+
+def optimise(model: Any) -> str:
+    """The name of the solver's status."""
+    try:
+        return str(model.optimize(max_seconds=MAX_SECONDS, max_nodes=MAX_NODES).name)
+    except Exception as error:
+        raise SolverError(f"the solver failed: {error!r}") from error
+
+
+class Program:
+    """Replica counts for `group`, within capacity for each set of stages in `overlaps`."""
+
+    def __init__(
+        self,
+        group: Group,
+        patterns: Mapping[str, Sequence[Pattern]] = {},
+        usable: Mapping[str, float] = {},
+        overlaps: Sequence[Sequence[str]] = (),
+    ) -> None:
+        self.mip, self.model = new_model()
+        self._group = group
+        self._filled: list[tuple[str, Pattern, Any]] = []
+        self.replicas = {
+            (stage.name, pool.name): self.model.add_var(
+                var_type="I",
+                ub=min(most_replicas(stage), pool.nodes * Node.empty(pool).room(option)),
+            )
+            for stage, pool, option in group.choices()
+        }
+        for stage in group.stages:
+            if len(stage.options) > 1 and most_replicas(stage) < math.inf:
+                total = self._sum(stage, dict.fromkeys(stage.options, 1.0))
+                self.model.add_constr(total <= most_replicas(stage))
+        for pool in group.pools.values():
+            if pool.name in patterns:
+                self._limit_by_patterns(pool, patterns[pool.name])
+                continue
+            for names in overlaps or [[stage.name for stage in group.stages]]:
+                self._limit_as_one_node(pool, names, usable.get(pool.name, 1.0))
+
+    def rate(self, stage: Stage, scale: float) -> Any:
+        return self._sum(stage, {p: scale / o.seconds_per_item for p, o in stage.options.items()})
+
+    def require(self, stage: Stage, speed: float) -> None:
+        parts = {p: contribution(stage, option, speed) for p, option in stage.options.items()}
+        best = max(parts.values())
+        if not best:
+            best = 1.0  # No replica ends even one item in time, so the rows below cannot hold.
+        scaled = {pool: max(part / best, 1e-9) for pool, part in parts.items()}
+        self.model.add_constr(self._sum(stage, scaled) >= 1 / best - 1e-7)
+        # Implied, but the solver's bound is far better for being told.
+        self.model.add_constr(
+            self._sum(stage, dict.fromkeys(parts, 1.0)) >= math.ceil(1 / best - 1e-7)
+        )
+
+    def fastest(self, at_least: float) -> Answer:
+        """Its bound is on the speed. Items count as divisible, so it is an upper one."""
+        ratio = self.model.add_var()
+        for stage in self._group.stages:
+            self.require(stage, at_least)
+            self.model.add_constr(self.rate(stage, 1 / (at_least * (stage.items or 1))) >= ratio)
+        answer = self.solve(self.mip.maximize(ratio), gap=3e-3)
+        bound = None if answer.bound is None else abs(answer.bound) * at_least
+        return Answer(answer.counts, answer.layouts, bound)
+
+    def most_valuable(self, pool: Pool, values: Mapping[str, float]) -> Answer:
+        """The replicas worth most together."""
+        worth = self.mip.xsum(v * self.replicas[stage, pool.name] for stage, v in values.items())
+        return self.solve(self.mip.maximize(worth), gap=1e-3)
+
+    def cheapest(self, speed: float) -> Answer:
+        for stage in self._group.stages:
+            self.require(stage, speed)
+        choices = self._group.choices()
+        total = self.mip.xsum(cost(o) * self.replicas[s.name, p.name] for s, p, o in choices)
+        return self.solve(self.mip.minimize(total), gap=1e-2)
+
+    def solve(self, objective: Any, gap: float) -> Answer:
+        self.model.objective = objective
+        self.model.max_mip_gap = gap if len(self.replicas) > SOLVED_EXACTLY else 1e-6
+        status = optimise(self.model)
+        if status in ("INFEASIBLE", "INT_INFEASIBLE"):
+            return Answer(None, [], None)
+        if status == "NO_SOLUTION_FOUND":
+            return Answer(None, [], math.inf)
+        if status not in ("OPTIMAL", "FEASIBLE"):
+            raise SolverError(f"the solver ended with {status}")
+        counts = {key: n for key, count in self.replicas.items() if (n := round(count.x))}
+        layouts = [Layout(p, n, fill) for p, fill, nodes in self._filled if (n := round(nodes.x))]
+        return Answer(counts, layouts, self.model.objective_bound)
+
+    def _sum(self, stage: Stage, weights: Mapping[str, float]) -> Any:
+        return self.mip.xsum(w * self.replicas[stage.name, pool] for pool, w in weights.items())
+
+    def _limit_as_one_node(self, pool: Pool, names: Sequence[str], usable: float) -> None:
+        options = {s: o for s, o in self._group.options_in(pool.name).items() if s in names}
+        parts = {stage: shares(option, pool) for stage, option in options.items()}
+        for resource in ("cpus", "memory", "gpus", "gpu_memory"):
+            sizes = {stage: part[resource] for stage, part in parts.items() if part[resource]}
+            on_device = resource.startswith("gpu")
+            bins = pool.nodes * (pool.gpus if on_device else 1)
+            sizes = {stage: size * bins / pool.nodes for stage, size in sizes.items()}
+            self._limit(pool, sizes, bins * (1.0 if on_device else usable))
+            # A node or device holds only k replicas that each take more than 1 / (k + 1) of it.
+            for k in (1, 2, 3, 4) if bins > 1 else ():
+                rounded = {s: _rounded(size, k) for s, size in sizes.items()}
+                if any(rounded[s] > size + 1e-9 for s, size in sizes.items()):
+                    self._limit(pool, rounded, bins)
+
+    def _limit(self, pool: Pool, sizes: Mapping[str, float], capacity: float) -> None:
+        terms = [size * self.replicas[stage, pool.name] for stage, size in sizes.items() if size]
+        if terms:
+            self.model.add_constr(self.mip.xsum(terms) <= capacity + 1e-9)
+
+    def _limit_by_patterns(self, pool: Pool, patterns: Sequence[Pattern]) -> None:
+        filled = [(p, self.model.add_var(var_type="I", ub=pool.nodes)) for p in patterns]
+        self._filled += [(pool.name, pattern, nodes) for pattern, nodes in filled]
+        self.model.add_constr(self.mip.xsum(nodes for _, nodes in filled) <= pool.nodes)
+        for stage in self._group.options_in(pool.name):
+            held = self.mip.xsum(p[stage] * nodes for p, nodes in filled if stage in p)
+            self.model.add_constr(self.replicas[stage, pool.name] <= held)
+
+
+def _rounded(size: float, k: int) -> float:
+    """Fekete and Schepers' dual-feasible function: sizes that fit in a bin still do after it."""
+    whole, part = divmod(size + 1e-9, 1)
+    steps = (k + 1) * part
+    return whole + (size - whole if steps - math.floor(steps) < 1e-6 else math.floor(steps) / k)

@@ -1,0 +1,70 @@
+"""What is left of one node, down to each GPU."""
+
+import math
+from dataclasses import dataclass, replace
+
+from trident_flows.planning.problem import Option, Pool
+
+_EPSILON = 1e-9
+
+
+@dataclass
+class Node:
+    cpus: float
+    memory: int
+    # The free share and the free memory of each device.
+    devices: list[tuple[float, float]]
+
+    @staticmethod
+    def empty(pool: Pool) -> "Node":
+        device = (1.0, pool.gpu_memory_bytes or math.inf)
+        return Node(pool.cpus, pool.memory_bytes, [device] * pool.gpus)
+
+    def copy(self) -> "Node":
+        return replace(self, devices=list(self.devices))
+
+    def room(self, option: Option) -> int:
+        """How many more replicas fit."""
+        room = min(int(self.cpus / option.cpus + _EPSILON), self.memory // option.memory_bytes)
+        if room <= 0 or not option.gpus:
+            return max(room, 0)
+        return min(room, sum(_room_on(d, option) for d in self.devices) // math.ceil(option.gpus))
+
+    def add(self, option: Option, count: int = 1) -> list[int]:
+        """Place replicas that `room` allowed, and return the devices that they took."""
+        self.cpus -= count * option.cpus
+        self.memory -= count * option.memory_bytes
+        taken = []
+        for _ in range(count * math.ceil(option.gpus)):
+            # The fullest device that fits, so that whole ones stay free.
+            fits = (i for i, device in enumerate(self.devices) if _room_on(device, option))
+            taken.append(min(fits, key=self.devices.__getitem__))
+            self._take(taken[-1], option)
+        return taken
+
+    def occupy(self, option: Option, devices: list[int], count: int = 1) -> None:
+        """Count a replica that is on these devices already."""
+        self.cpus -= count * option.cpus
+        self.memory -= count * option.memory_bytes
+        for index in devices:
+            self._take(index, option, count)
+
+    def vacate(self, option: Option, devices: list[int]) -> None:
+        self.occupy(option, devices, -1)
+
+    def is_overdrawn(self) -> bool:
+        return min(self.cpus, self.memory, *(min(device) for device in self.devices)) < -_EPSILON
+
+    def _take(self, index: int, option: Option, count: int = 1) -> None:
+        share, memory = _per_device(option)
+        free_share, free_memory = self.devices[index]
+        self.devices[index] = (free_share - count * share, free_memory - count * memory)
+
+
+def _per_device(option: Option) -> tuple[float, float]:
+    return min(1.0, option.gpus), option.gpu_memory_bytes / max(1.0, option.gpus)
+
+
+def _room_on(device: tuple[float, float], option: Option) -> int:
+    share, memory = _per_device(option)
+    return max(0, int(min(device[0] / share, device[1] / memory if memory else math.inf) + _EPSILON))

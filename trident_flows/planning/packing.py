@@ -1,0 +1,151 @@
+"""Puts replicas on real nodes. Nodes that are filled alike are handled together."""
+
+from collections.abc import Mapping
+
+from trident_flows.planning.group import Counts, Group, shares
+from trident_flows.planning.node import Node
+from trident_flows.planning.problem import Layout, Option, Pool
+
+Pattern = dict[str, int]
+
+TRIES = 6
+
+
+def place(group: Group, counts: Counts) -> tuple[list[Layout], set[str]]:
+    """Layouts for `counts`, and the pools in which some replicas found no node."""
+    layouts, overfull = [], set()
+    for pool in group.pools.values():
+        demand = {stage: n for (stage, name), n in counts.items() if name == pool.name and n}
+        packed, left = pack(pool, group.options_in(pool.name), demand)
+        layouts += packed
+        if left:
+            overfull.add(pool.name)
+    return layouts, overfull
+
+
+def counts_of(layouts: list[Layout]) -> Counts:
+    counts: Counts = {}
+    for layout in layouts:
+        for stage, n in layout.replicas.items():
+            counts[stage, layout.pool] = counts.get((stage, layout.pool), 0) + n * layout.nodes
+    return counts
+
+
+def thinned(layouts: list[Layout], counts: Counts) -> list[Layout]:
+    """`layouts` with only as many replicas as `counts` has."""
+    for key, have in counts_of(layouts).items():
+        stage, pool = key
+        extra = have - counts.get(key, 0)
+        pending, layouts = layouts, []
+        while pending:
+            layout = pending.pop()
+            each = layout.replicas.get(stage, 0) if layout.pool == pool else 0
+            if not (extra and each):
+                layouts.insert(0, layout)
+                continue
+            drop = min(each, extra)
+            nodes = min(layout.nodes, extra // drop)
+            extra -= nodes * drop
+            rest = {s: n - drop * (s == stage) for s, n in layout.replicas.items()}
+            if rest := {s: n for s, n in rest.items() if n}:
+                layouts.insert(0, Layout(pool, nodes, rest))
+            if nodes < layout.nodes:
+                pending.append(Layout(pool, layout.nodes - nodes, layout.replicas))
+    return layouts
+
+
+def pack(pool: Pool, options: Mapping[str, Option], demand: Pattern) -> tuple[list[Layout], Pattern]:
+    """The best packing found, and what it left over."""
+    sizes = {stage: tuple(shares(options[stage], pool).values())[:3] for stage in demand}
+    urgency = dict.fromkeys(demand, 1.0)
+    results = []
+    for attempt in range(TRIES if pool.nodes > 1 or pool.gpus else 1):
+        layouts, left = _pack_once(pool, options, demand, sizes, urgency, spread=attempt % 3 != 1)
+        if not left:
+            return layouts, left
+        results.append((layouts, left))
+        for stage in left:  # What was left over goes earlier next time.
+            urgency[stage] *= 1.5
+    return min(results, key=lambda result: max(n / demand[s] for s, n in result[1].items()))
+
+
+def _pack_once(
+    pool: Pool,
+    options: Mapping[str, Option],
+    demand: Pattern,
+    sizes: Mapping[str, tuple[float, ...]],
+    urgency: Mapping[str, float],
+    spread: bool,
+) -> tuple[list[Layout], Pattern]:
+    order = sorted(demand, key=lambda stage: -urgency[stage] * max(sizes[stage]))
+    left = {stage: demand[stage] for stage in order}
+    layouts = []
+    nodes = pool.nodes
+    while nodes and left:
+        node, pattern = Node.empty(pool), {}
+        for stage, n in left.items() if spread else ():
+            if fair := min(n // nodes, node.room(options[stage])):
+                node.add(options[stage], fair)
+                pattern[stage] = fair
+        _fill(node, pattern, pool, options, left, sizes, urgency)
+        if not pattern:
+            break
+        repeat = min(nodes, *(left[stage] // n for stage, n in pattern.items()))
+        layouts.append(Layout(pool.name, repeat, pattern))
+        nodes -= repeat
+        left = {s: rest for s, n in left.items() if (rest := n - repeat * pattern.get(s, 0))}
+    return layouts, left
+
+
+def _fill(
+    node: Node,
+    pattern: Pattern,
+    pool: Pool,
+    options: Mapping[str, Option],
+    left: Pattern,
+    sizes: Mapping[str, tuple[float, ...]],
+    urgency: Mapping[str, float],
+) -> None:
+    """Add the replica that best matches the free space, weighted by what is scarce, until full."""
+    scarcity = [sum(n * sizes[stage][r] for stage, n in left.items()) for r in range(3)]
+    candidates = list(left)
+    while True:
+        rooms = {s: min(left[s] - pattern.get(s, 0), node.room(options[s])) for s in candidates}
+        if not (candidates := [stage for stage in candidates if rooms[stage]]):
+            return
+        cpus = scarcity[0] ** 2 * node.cpus / pool.cpus
+        memory = scarcity[1] ** 2 * node.memory / pool.memory_bytes
+        # A GPU can be used only while its node has cores and memory to go with it.
+        gpus = 4 * max(scarcity) ** 2
+        best = max(
+            candidates,
+            key=lambda s: urgency[s] * (sizes[s][0] * cpus + sizes[s][1] * memory + sizes[s][2] * gpus),
+        )
+        count = max(1, rooms[best] // 3)
+        node.add(options[best], count)
+        pattern[best] = pattern.get(best, 0) + count
+
+
+def full_patterns(pool: Pool, options: Mapping[str, Option], limit: int) -> list[Pattern] | None:
+    """Every way to fill a node so that nothing more fits; `None` if there are too many."""
+    # Large first: the last stage is not branched on, and should be the one with most choices.
+    order = sorted(options, key=lambda stage: Node.empty(pool).room(options[stage]))
+    patterns = []
+    pending: list[tuple[Node, tuple[int, ...]]] = [(Node.empty(pool), ())]
+    for _ in range(8 * limit):
+        if not pending:
+            return patterns
+        node, chosen = pending.pop()
+        if len(chosen) == len(order):
+            if not any(node.room(option) for option in options.values()):
+                patterns.append({s: n for s, n in zip(order, chosen, strict=True) if n})
+            continue
+        option = options[order[len(chosen)]]
+        room = node.room(option)
+        if room > limit and len(chosen) < len(order) - 1 or len(patterns) > limit:
+            return None
+        for count in range(room if len(chosen) == len(order) - 1 else 0, room + 1):
+            fuller = node.copy()
+            fuller.add(option, count)
+            pending.append((fuller, (*chosen, count)))
+    return None

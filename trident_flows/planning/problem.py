@@ -1,0 +1,115 @@
+"""What the planner is given, and what it returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from trident_flows.model.errors import InfeasiblePlanError, SettingError
+from trident_flows.model.units import format_memory
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Identical nodes. Resources are per node, and GPU memory per device."""
+
+    name: str
+    nodes: int
+    cpus: float
+    memory_bytes: int
+    gpus: int = 0
+    gpu_memory_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Option:
+    """One replica of a stage on one pool: its speed, and all that it takes."""
+
+    seconds_per_item: float
+    cpus: float
+    memory_bytes: int
+    gpus: float = 0.0
+    gpu_memory_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    # By pool. The stage can run nowhere else.
+    options: Mapping[str, Option]
+    # With `items` the run's length is planned; without, its throughput.
+    items: int | None = None
+    # Stages that must finish before this one starts.
+    after: tuple[str, ...] = ()
+    max_replicas: int | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`nodes` nodes of a pool, each holding these replicas."""
+
+    pool: str
+    nodes: int
+    replicas: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """Stages that may run at the same time, and a way to place them all."""
+
+    stages: tuple[str, ...]
+    layouts: tuple[Layout, ...]
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    pools: Mapping[str, int]
+    items_per_second: float
+    # Seconds from the start of the run; `None` in a streaming plan.
+    starts: float | None = None
+    ends: float | None = None
+
+    @property
+    def replicas(self) -> int:
+        return sum(self.pools.values())
+
+
+@dataclass(frozen=True)
+class Plan:
+    stages: Mapping[str, StagePlan]
+    overlaps: tuple[Overlap, ...]
+    items_per_second: float
+    makespan_s: float | None
+    bottleneck: str
+    # "milp", or "greedy" with the reason in `notes`.
+    method: str
+    # How far below the solver's bound the plan's speed may be, as a share; `None` if unknown.
+    gap: float | None
+    notes: tuple[str, ...] = field(default=())
+
+
+def misfit(option: Option, pool: Pool) -> str | None:
+    """Why one replica cannot run on an empty node of `pool`."""
+    if pool.nodes == 0:
+        return "the pool has no nodes"
+    if option.memory_bytes > pool.memory_bytes:
+        need, have = format_memory(option.memory_bytes), format_memory(pool.memory_bytes)
+        return f"it needs {need} of memory and a node has {have}"
+    if option.cpus > pool.cpus + 1e-9:
+        return f"it needs {option.cpus:g} cpus and a node has {pool.cpus:g}"
+    if option.gpus > pool.gpus:
+        return f"it needs {option.gpus:g} gpus and a node has {pool.gpus}"
+    per_device = option.gpu_memory_bytes / max(1.0, option.gpus)
+    if option.gpus and pool.gpu_memory_bytes and per_device > pool.gpu_memory_bytes:
+        need, have = format_memory(per_device), format_memory(pool.gpu_memory_bytes)
+        return f"it needs {need} of gpu_memory on a device and one has {have}"
+    return None
+
+
+def check_placeable(stage: Stage, pools: Mapping[str, Pool]) -> None:
+    if unknown := [name for name in stage.options if name not in pools]:
+        raise SettingError(f"stage {stage.name!r} names the unknown pool {unknown[0]!r}")
+    reasons = {name: misfit(option, pools[name]) for name, option in stage.options.items()}
+    if all(reasons.values()):
+        detail = "; ".join(f"in pool {name!r} {reason}" for name, reason in reasons.items())
+        raise InfeasiblePlanError(
+            f"infeasible: stage {stage.name!r} fits on no node: {detail or 'no pool can run it'}"
+        )

@@ -1,0 +1,69 @@
+"""The shared memory through which a process and its monitor talk, without ever waiting.
+
+The owner writes a request into a slot and raises the slot's flag. The monitor writes samples
+back. Both carry the attempt's id, so a late write into a reused slot is ignored.
+"""
+
+import mmap
+import struct
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+SLOTS = 2048
+_REQUEST = struct.Struct("32s6q")
+_SAMPLE = struct.Struct("32s6q")
+_SLOT_BYTES = _REQUEST.size + _SAMPLE.size
+SIZE = SLOTS + SLOTS * _SLOT_BYTES
+
+
+class Request(NamedTuple):
+    pid: int
+    since_birth: int
+    inherited_bytes: int = 0
+    # Zero where the monitor only watches. Otherwise it may stop the attempt.
+    reserved_bytes: int = 0
+    limit_bytes: int = 0
+    can_be_rerun: int = 0
+
+
+class Stop(IntEnum):
+    NO = 0
+    LIMIT = 1
+    BUDGET = 2
+
+
+class Sample(NamedTuple):
+    current_bytes: int = 0
+    peak_bytes: int = 0
+    root_files_peak: int = 0
+    child_files_peak: int = 0
+    gpu_peak_bytes: int = 0
+    stopped: int = Stop.NO
+
+
+class Board:
+    def __init__(self, descriptor: int) -> None:
+        self._map = mmap.mmap(descriptor, SIZE)
+
+    def post(self, slot: int, attempt_id: str, request: Request) -> None:
+        start = SLOTS + slot * _SLOT_BYTES
+        self._map[start : start + _REQUEST.size] = _REQUEST.pack(attempt_id.encode(), *request)
+        self._map[slot] = 1
+
+    def withdraw(self, slot: int) -> None:
+        self._map[slot] = 0
+
+    def requests(self) -> Iterator[tuple[int, str, Request]]:
+        slot = -1
+        while (slot := self._map.find(b"\1", slot + 1, SLOTS)) >= 0:
+            name, *fields = _REQUEST.unpack_from(self._map, SLOTS + slot * _SLOT_BYTES)
+            yield slot, name.rstrip(b"\0").decode(), Request(*fields)
+
+    def report(self, slot: int, attempt_id: str, sample: Sample) -> None:
+        start = SLOTS + slot * _SLOT_BYTES + _REQUEST.size
+        self._map[start : start + _SAMPLE.size] = _SAMPLE.pack(attempt_id.encode(), *sample)
+
+    def sample(self, slot: int, attempt_id: str) -> Sample:
+        name, *fields = _SAMPLE.unpack_from(self._map, SLOTS + slot * _SLOT_BYTES + _REQUEST.size)
+        return Sample(*fields) if name.rstrip(b"\0") == attempt_id.encode() else Sample()

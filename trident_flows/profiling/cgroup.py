@@ -1,0 +1,118 @@
+"""Limits and OOM counts of this process's control group, v1 or v2, at any depth."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from trident_flows.profiling import proc
+
+# v1 writes "no limit" as the largest multiple of a page.
+_UNLIMITED = 2**60
+
+
+@dataclass(frozen=True)
+class Cgroup:
+    """For each controller, the group's folder and then its ancestors'."""
+
+    memory_folders: tuple[str, ...] = ()
+    cpu_folders: tuple[str, ...] = ()
+
+    def memory_limit(self) -> int | None:
+        """The tightest limit on the way to the root."""
+        limits = [
+            _number(f"{folder}/{name}")
+            for folder in self.memory_folders
+            for name in ("memory.max", "memory.limit_in_bytes")
+        ]
+        if self.memory_folders:  # v1 also reports ancestors that a container cannot see.
+            stat = f"{self.memory_folders[0]}/memory.stat"
+            limits.append(_field(stat, "hierarchical_memory_limit"))
+        return min((n for n in limits if n is not None and n < _UNLIMITED), default=None)
+
+    def cpu_limit(self) -> float | None:
+        limits = []
+        for folder in self.cpu_folders:
+            words = proc.read(f"{folder}/cpu.max").split() or [
+                proc.read(f"{folder}/cpu.cfs_{name}_us").strip() for name in ("quota", "period")
+            ]
+            if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+                limits.append(int(words[0]) / int(words[1]))
+        return min(limits, default=None)
+
+    def oom_kills(self) -> int | None:
+        """How many of the group's processes the kernel has killed for memory."""
+        for folder in self.memory_folders[:1]:
+            for name in ("memory.events", "memory.oom_control"):
+                if (count := _field(f"{folder}/{name}", "oom_kill")) is not None:
+                    return count
+        return None
+
+
+def own_cgroup() -> Cgroup:
+    return _with_own_mounts(proc.read("/proc/self/cgroup"))
+
+
+@lru_cache(maxsize=4)
+def _with_own_mounts(membership: bytes) -> Cgroup:
+    if not membership:
+        return Cgroup()
+    with open("/proc/self/mountinfo", errors="replace") as mounts:
+        return find_cgroup(membership.decode(errors="replace"), mounts.read())
+
+
+def find_cgroup(membership: str, mountinfo: str) -> Cgroup:
+    """Locate a group from the text of /proc/PID/cgroup and /proc/PID/mountinfo."""
+    paths = {}
+    for line in membership.splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths.update(dict.fromkeys(controllers.split(","), path))
+    return Cgroup(_folders("memory", paths, mountinfo), _folders("cpu", paths, mountinfo))
+
+
+def _folders(controller: str, paths: dict[str, str], mountinfo: str) -> tuple[str, ...]:
+    # On a hybrid system a controller is under v1 if it is listed, else under v2.
+    version_1 = controller in paths
+    path = paths.get(controller if version_1 else "")
+    for line in mountinfo.splitlines() if path else ():
+        left, _, right = line.partition(" - ")
+        kind, *_, options = right.split()
+        if kind != ("cgroup" if version_1 else "cgroup2"):
+            continue
+        if version_1 and controller not in options.split(","):
+            continue
+        root, mount_point = (_unescape(field) for field in left.split()[3:5])
+        parts = os.path.relpath(path or "/", root).split("/")
+        # A container may be told its path on the host while it sees only its own group.
+        if parts[0] in (".", "..") or not os.path.isdir(os.path.join(mount_point, *parts)):
+            parts = []
+        return tuple(os.path.join(mount_point, *parts[:n]) for n in range(len(parts), -1, -1))
+    return ()
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+
+def _number(path: str) -> int | None:
+    text = proc.read(path).strip()
+    return int(text) if text.isdigit() else None
+
+
+def _field(path: str, name: str) -> int | None:
+    match = re.search(rb"^%s (\d+)" % name.encode(), proc.read(path), re.MULTILINE)
+    return int(match[1]) if match else None
+
+
+def available_memory() -> int:
+    """The container's limit, or the machine's memory."""
+    import psutil
+
+    total = int(psutil.virtual_memory().total)
+    return min(total, own_cgroup().memory_limit() or total)
+
+
+def available_cpus() -> float:
+    """The container's quota, or the cores that this process may run on."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(float(cores or 1), own_cgroup().cpu_limit() or float("inf"))

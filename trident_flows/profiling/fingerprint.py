@@ -1,0 +1,205 @@
+"""A hash of what a task does: its code, and the project's own code that it refers to.
+
+Comments, layout, docstrings and the task's own decorators are left out, so changing a declared
+size does not look like changing the task.
+"""
+
+import ast
+import copy
+import hashlib
+import inspect
+import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import CodeType, FunctionType
+from typing import Any
+
+from trident_flows.profiling import source
+from trident_flows.profiling.source import Module
+
+MAX_DEFINITIONS = 2000
+
+
+def fingerprint(function: Callable[..., Any]) -> str:
+    target = innermost(function)
+    if target is None:  # Compiled code has only its name to go by.
+        return _digest([getattr(function, "__qualname__", type(function).__qualname__)])
+    walk = _Walk(home=str(target.__module__).partition(".")[0])
+    walk.function(target)
+    return _digest(walk.finish())
+
+
+def fingerprint_text(text: str) -> str:
+    """The fingerprint of source text. What is not Python is compared word by word."""
+    try:
+        body = source.parse(textwrap.dedent(text)).body
+        return _digest([_canonical(node) for node in body])
+    except (SyntaxError, ValueError, RecursionError):
+        return _digest([" ".join(text.split())])
+
+
+def innermost(function: Any) -> FunctionType | None:
+    """The Python function under any decorators, partials and bound methods."""
+    for _ in range(32):
+        function = inspect.unwrap(function)
+        if isinstance(function, FunctionType):
+            return function
+        if isinstance(function, partial):
+            function = function.func
+        elif inspect.ismethod(function):
+            function = function.__func__
+        elif callable(function) and isinstance(type(function).__call__, FunctionType):
+            function = type(function).__call__
+        else:
+            break
+    return None
+
+
+def syntax_of(function: FunctionType) -> tuple[Module, source.Function, ast.ClassDef | None] | None:
+    code = function.__code__
+    module = source.load_module(code.co_filename, function.__globals__.get("__package__") or "")
+    if module is not None:
+        with suppress(LookupError):
+            return module, *source.find_function(module, code.co_name, code.co_firstlineno)
+    return None
+
+
+def _digest(texts: list[str]) -> str:
+    joined = "\0".join(sorted(set(texts)))
+    return hashlib.sha256(joined.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def _undecorated(node: ast.AST) -> ast.AST:
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        node = copy.copy(node)
+        node.decorator_list = []
+    return node
+
+
+def _canonical(node: ast.AST) -> str:
+    return ast.unparse(_undecorated(node))
+
+
+class _Walk:
+    def __init__(self, home: str) -> None:
+        self._home = home
+        self._texts: list[str] = []
+        self._seen: set[object] = set()
+        self._pending: list[tuple[ast.AST, Module, ast.ClassDef | None]] = []
+
+    def function(self, function: FunctionType) -> None:
+        if function in self._seen:
+            return
+        self._seen.add(function)
+        reachable = []
+        if found := syntax_of(function):
+            self._add(found[1], found[0], found[2])
+        else:  # Typed at a prompt, or its file has changed: the bytecode is all there is.
+            self._texts.append(_bytecode(function.__code__, function.__doc__))
+            reachable = [function.__globals__.get(name) for name in function.__code__.co_names]
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # An empty cell.
+                reachable.append(cell.cell_contents)
+        for value in reachable:
+            helper = innermost(value) if isinstance(value, FunctionType) else None
+            if helper and self._is_ours(str(helper.__module__)):
+                self.function(helper)
+
+    def finish(self) -> list[str]:
+        while self._pending and len(self._texts) < MAX_DEFINITIONS:
+            node, module, owner = self._pending.pop()
+            self._texts.append(_canonical(node))
+            self._follow(_undecorated(node), module, owner)
+        return self._texts
+
+    def _add(self, node: ast.AST, module: Module, owner: ast.ClassDef | None = None) -> None:
+        if node not in self._seen:
+            self._seen.add(node)
+            self._pending.append((node, module, owner))
+
+    def _follow(self, node: ast.AST, module: Module, owner: ast.ClassDef | None) -> None:
+        imports: dict[str, str] = {}
+        local = set()
+        for child in ast.walk(node):
+            if isinstance(child, ast.Import | ast.ImportFrom):
+                imports |= source.imported_names(child, module.package)
+            elif isinstance(child, ast.arg):
+                local.add(child.arg)
+            elif isinstance(child, ast.Name) and isinstance(child.ctx, ast.Store):
+                local.add(child.id)
+        for head, *rest in _dotted_names(node):
+            if head in ("self", "cls") and owner and rest:
+                self._member(owner, rest[0], module)
+            elif head in imports:
+                self._resolve([*imports[head].split("."), *rest])
+            elif head not in local:
+                self._lookup(module, head, rest)
+
+    def _member(self, owner: ast.ClassDef, name: str, module: Module) -> None:
+        members = [node for node in owner.body if name in _defined_names(node)]
+        for member in members:
+            self._add(member, module, owner)
+        if not members:
+            for base in owner.bases:
+                for head, *rest in _dotted_names(base):
+                    self._lookup(module, head, rest)
+
+    def _lookup(self, module: Module, name: str, rest: list[str]) -> None:
+        if (module, name, *rest) in self._seen:
+            return
+        self._seen.add((module, name, *rest))
+        if name in module.definitions:
+            for node in module.definitions[name]:
+                self._add(node, module)
+        elif name in module.imports:
+            self._resolve([*module.imports[name].split("."), *rest])
+        else:
+            for star in module.star_imports:
+                self._resolve([*star.split("."), name, *rest])
+
+    def _resolve(self, parts: list[str]) -> None:
+        if not self._is_ours(parts[0]):
+            return
+        for length in range(1, len(parts)):
+            name = ".".join(parts[:length])
+            path, folders = source.module_path(name) or (None, [])
+            package = name if folders else name.rpartition(".")[0]
+            if path and (module := source.load_module(path, package)):
+                self._lookup(module, parts[length], parts[length + 1 :])
+            if not folders:
+                return
+
+    def _is_ours(self, name: str) -> bool:
+        # A project that is installed as a wheel still owns its own package.
+        return name.partition(".")[0] == self._home or not source.is_library(name)
+
+
+def _dotted_names(root: ast.AST) -> Iterator[list[str]]:
+    for node in ast.walk(root):
+        parts: list[str] = []
+        while isinstance(node, ast.Attribute):
+            parts.insert(0, node.attr)
+            node = node.value
+        if isinstance(node, ast.Name):
+            yield [node.id, *parts]
+
+
+def _defined_names(node: ast.stmt) -> list[str]:
+    targets = getattr(node, "targets", None) or [getattr(node, "target", node)]
+    return [getattr(target, "id", None) or getattr(target, "name", "") for target in targets]
+
+
+def _bytecode(code: CodeType, docstring: str | None = None) -> str:
+    import dis
+
+    steps = []
+    for step in dis.get_instructions(code):
+        value = step.argval
+        if isinstance(value, CodeType):
+            value = _bytecode(value)
+        elif isinstance(value, frozenset):
+            value = sorted(map(repr, value))
+        if step.opname != "NOP" and (docstring is None or value != docstring):
+            steps.append(f"{step.opname} {value!r}")
+    return "\n".join(steps)

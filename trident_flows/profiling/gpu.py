@@ -1,0 +1,88 @@
+"""GPU devices and their memory: from NVML, and from torch if the task has loaded it."""
+
+import os
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Device:
+    # As CUDA_VISIBLE_DEVICES would name it.
+    id: str
+    memory_bytes: int | None = None
+
+
+@cache
+def _nvml() -> Any:
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+    except Exception:  # No package, no driver or no permission: there is no GPU to measure.
+        return None
+    return pynvml
+
+
+def _handles() -> list[Any]:
+    nvml = _nvml()
+    count = nvml.nvmlDeviceGetCount() if nvml else 0
+    return [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(count)]
+
+
+def visible_devices() -> list[Device]:
+    """The devices that this process may use."""
+    nvml = _nvml()
+    installed = []
+    try:
+        for handle in _handles():
+            size = int(nvml.nvmlDeviceGetMemoryInfo(handle).total)
+            # By UUID, because CUDA and NVML may number devices differently.
+            installed.append(Device(str(nvml.nvmlDeviceGetUUID(handle)), size))
+    except nvml.NVMLError:
+        installed = []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return installed
+    names = [name.strip() for name in visible.split(",")]
+    names = names[: next((i for i, n in enumerate(names) if n in ("", "-1")), len(names))]
+    smallest = min((device.memory_bytes or 0 for device in installed), default=0) or None
+    sizes = {device.id: device.memory_bytes for device in installed}
+    return [Device(name, sizes.get(name, smallest)) for name in names]
+
+
+def memory_by_pid() -> dict[int, int]:
+    """GPU memory in use by each process, summed over devices."""
+    nvml = _nvml()
+    used: dict[int, int] = {}
+    try:
+        for handle in _handles():
+            for process in nvml.nvmlDeviceGetComputeRunningProcesses(handle):
+                used[process.pid] = used.get(process.pid, 0) + (process.usedGpuMemory or 0)
+    except nvml.NVMLError:
+        return {}
+    return used
+
+
+def memory_of(pids: Collection[int], used: dict[int, int]) -> int:
+    return sum(used.get(pid, 0) for pid in pids)
+
+
+def _torch_cuda() -> Any:
+    """torch.cuda, only if the task has started it. We never do: it costs hundreds of MiB."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda is not None and cuda.is_initialized() else None
+
+
+def reset_torch_peak() -> None:
+    if cuda := _torch_cuda():
+        for index in range(cuda.device_count()):
+            if cuda.max_memory_reserved(index):
+                cuda.reset_peak_memory_stats(index)
+
+
+def torch_peak() -> int:
+    cuda = _torch_cuda()
+    return sum(map(cuda.max_memory_reserved, range(cuda.device_count()))) if cuda else 0

@@ -1,0 +1,29 @@
+"""Starts our helper processes with this process's interpreter and import path."""
+
+import os
+import subprocess
+import sys
+from typing import Any
+
+from trident_flows.history.location import Location
+
+COURIER = "trident_flows.advisor.courier"
+
+
+def start_helper(
+    module: str,
+    *arguments: str,
+    store: Location | None = None,
+    flags: tuple[str, ...] = (),
+    environment: dict[str, str] | None = None,
+    **options: Any,
+) -> "subprocess.Popen[bytes]":
+    if getattr(sys, "frozen", False) or not sys.executable:
+        raise OSError("there is no Python interpreter to start a helper with")
+    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    path = dict.fromkeys([*map(os.path.abspath, sys.path), home])
+    env = {**os.environ, **(environment or {}), "PYTHONPATH": os.pathsep.join(path)}
+    if store:  # In the environment, because any user can read a command line.
+        env["TRIDENT_DB"] = store.address
+    command = [sys.executable, "-P", *flags, "-m", module, *arguments]
+    return subprocess.Popen(command, env=env, **options)

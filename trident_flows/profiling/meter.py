@@ -1,0 +1,131 @@
+"""Measures one attempt from inside its process, and merges that with the monitor's samples."""
+
+import mmap
+import os
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from trident_flows.model.errors import warn_once
+from trident_flows.model.units import MIB
+from trident_flows.profiling import gpu, proc
+from trident_flows.profiling.board import Sample
+
+# x86's huge page; other sizes only loosen or tighten a bound that samples back up.
+_HUGE_PAGE = mmap.PAGESIZE * mmap.PAGESIZE // 8
+_NOTHING = proc.Memory(0, 0, 0, 0)
+
+
+@dataclass(frozen=True)
+class Reading:
+    runtime_s: float
+    cpu_seconds: float
+    cpu_wait_seconds: float | None
+    io_bytes: tuple[int, int] | None
+    baseline: int
+    resident: int
+    # The kernel's peak, mapped files included; 0 if it may be an earlier task's.
+    high_water: int
+    mapped_files: int
+    # The most that the page faults taken can have added to the baseline.
+    faulted: int
+    # The peak of the largest child that ended, mapped files included.
+    child_high_water: int
+    gpu_peak: int
+
+    def fields(self, outside: Sample) -> dict[str, Any]:
+        """The measured fields of an `Attempt`."""
+        files = max(self.mapped_files, outside.root_files_peak)
+        # A mapped file that came and went between samples lifts the mark too, but with far
+        # fewer faults than the same amount of real memory.
+        spike = min(self.high_water - files, self.baseline + self.faulted)
+        child = self.child_high_water - outside.child_files_peak
+        read, written = self.io_bytes or (None, None)
+        peak = max(self.baseline, self.resident, spike, child, outside.peak_bytes)
+        return {
+            "peak_memory_bytes": peak or None,
+            "peak_method": "exact" if self.high_water else "sampled",
+            "baseline_memory_bytes": self.baseline or None,
+            "peak_gpu_memory_bytes": max(self.gpu_peak, outside.gpu_peak_bytes) or None,
+            "runtime_s": self.runtime_s,
+            "cpu_seconds": self.cpu_seconds,
+            "cpu_wait_seconds": self.cpu_wait_seconds,
+            "read_bytes": read,
+            "written_bytes": written,
+        }
+
+
+class _Usage(NamedTuple):
+    cpu_seconds: float
+    faults: int
+    child_high_water: int
+
+
+class Meter:
+    """Starts when made. Pass `alone=False` if another attempt is using the process's peaks."""
+
+    def __init__(self, alone: bool = True) -> None:
+        if not proc.HAS_PROC:
+            warn_once(
+                "no-proc",
+                "this is not Linux, so peaks are sampled: a short spike may be missed, and "
+                "mapped files are counted.",
+            )
+        if alone:
+            gpu.reset_torch_peak()
+        self._was_reset = alone and proc.HAS_PROC and proc.reset_high_water()
+        self._memory = proc.memory(os.getpid()) or _NOTHING
+        self._huge_pages = proc.huge_page_faults()
+        self._wait = proc.cpu_wait_seconds()
+        self._io = proc.io_bytes()
+        self._usage = _usage()
+        self._started = time.perf_counter()
+
+    def stop(self) -> Reading:
+        runtime = time.perf_counter() - self._started
+        usage, io, wait = _usage(), proc.io_bytes(), proc.cpu_wait_seconds()
+        memory = proc.memory(os.getpid()) or _NOTHING
+        is_ours = self._was_reset or memory.high_water > self._memory.high_water
+        faulted = (usage.faults - self._usage.faults) * mmap.PAGESIZE
+        faulted += (proc.huge_page_faults() - self._huge_pages) * _HUGE_PAGE
+        # A child starts with its parent's mark, so only a higher one is news.
+        child_is_news = usage.child_high_water > max(
+            self._usage.child_high_water, memory.high_water + 4 * MIB
+        )
+        return Reading(
+            runtime_s=runtime,
+            cpu_seconds=max(0.0, usage.cpu_seconds - self._usage.cpu_seconds),
+            cpu_wait_seconds=(
+                None if wait is None or self._wait is None else max(0.0, wait - self._wait)
+            ),
+            io_bytes=(io[0] - self._io[0], io[1] - self._io[1]) if io and self._io else None,
+            baseline=self._memory.resident,
+            resident=memory.resident,
+            high_water=memory.high_water if is_ours else 0,
+            mapped_files=max(self._memory.mapped_files, memory.mapped_files),
+            faulted=faulted,
+            child_high_water=usage.child_high_water if child_is_news else 0,
+            gpu_peak=gpu.torch_peak(),
+        )
+
+
+def _usage() -> _Usage:
+    if sys.platform == "win32":
+        return _Usage(time.process_time(), 0, 0)
+    import resource
+
+    own = resource.getrusage(resource.RUSAGE_SELF)
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    cpu = own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
+    child_peak = children.ru_maxrss * 1024 if proc.HAS_PROC else 0
+    return _Usage(cpu, own.ru_minflt + own.ru_majflt, child_peak)
+
+
+def return_freed_memory() -> None:
+    """Make glibc give back what an earlier task freed, or the next would be charged for it."""
+    with suppress(OSError, AttributeError, TypeError):
+        import ctypes
+
+        ctypes.CDLL(None).malloc_trim(0)

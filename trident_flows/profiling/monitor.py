@@ -1,0 +1,117 @@
+"""The owner's handle on a monitor process.
+
+A thread cannot sample a task that holds the GIL, and dies with it. So a small process does the
+sampling, writes the heartbeats and, if its owner dies, records how.
+"""
+
+import os
+import select
+import signal
+import subprocess
+import tempfile
+import threading
+from collections import deque
+from contextlib import suppress
+
+from trident_flows.history.location import Location
+from trident_flows.profiling import board
+from trident_flows.profiling.board import Board, Request, Sample
+from trident_flows.profiling.helper import start_helper
+
+STARTUP_WAIT_S = 1.0
+
+
+class Monitor:
+    """With a `budget`, it also stops attempts that threaten it. Raises `OSError` on failure."""
+
+    def __init__(self, store: Location, budget_bytes: int = 0) -> None:
+        if os.name != "posix":
+            raise OSError("the monitor needs a POSIX system")
+        self._free = deque(range(board.SLOTS))
+        self._lock = threading.Lock()
+        descriptor = _shared_file()
+        bell_read, self._bell = os.pipe()
+        try:
+            self._board = Board(descriptor)
+            self._process = start_helper(
+                "trident_flows.profiling.monitor_process",
+                *map(str, (descriptor, os.getpid(), budget_bytes)),
+                store=store,
+                flags=("-S",),
+                stdin=bell_read,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[descriptor],
+                start_new_session=True,  # So that a signal to the owner's group spares it.
+            )
+        except OSError:
+            os.close(self._bell)
+            raise
+        finally:
+            os.close(descriptor)
+            os.close(bell_read)
+        os.set_blocking(self._bell, False)
+        assert self._process.stdout
+        with self._process.stdout as ready:
+            poll = select.poll()
+            poll.register(ready, select.POLLIN)
+            poll.poll(STARTUP_WAIT_S * 1000)
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def is_idle(self) -> bool:
+        return len(self._free) == board.SLOTS
+
+    def watch(self, attempt_id: str, request: Request) -> "Watch | None":
+        """`None` if every slot is taken."""
+        try:
+            slot = self._free.popleft()
+        except IndexError:
+            return None
+        self._board.post(slot, attempt_id, request)
+        with self._lock, suppress(OSError):  # A full pipe has rung already.
+            os.write(self._bell, b"!")
+        return Watch(self._board, slot, attempt_id, self._free)
+
+    def close(self) -> None:
+        if self.is_alive():
+            with suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        with self._lock:
+            self._hang_up()
+
+    def abandon(self) -> None:
+        """In a forked child: let go, so that the monitor still notices its owner's death."""
+        self._process.returncode = 0
+        self._hang_up()
+
+    def _hang_up(self) -> None:
+        if self._bell >= 0:
+            os.close(self._bell)
+            self._bell = -1
+
+
+class Watch:
+    def __init__(self, shared: Board, slot: int, attempt_id: str, free: deque[int]) -> None:
+        self._board, self._slot, self._id, self._free = shared, slot, attempt_id, free
+
+    def sample(self) -> Sample:
+        return self._board.sample(self._slot, self._id)
+
+    def end(self) -> Sample:
+        sample = self.sample()
+        self._board.withdraw(self._slot)
+        self._free.append(self._slot)
+        return sample
+
+
+def _shared_file() -> int:
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("trident-monitor")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, board.SIZE)
+    return descriptor

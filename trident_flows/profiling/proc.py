@@ -1,0 +1,165 @@
+"""One process's counters: from /proc on Linux, from psutil elsewhere.
+
+Memory here means anonymous and shared-memory pages. Pages of mapped files are page cache, which
+the kernel takes back under pressure, so they are reported apart.
+"""
+
+import os
+import re
+import sys
+import time
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+HAS_PROC = sys.platform == "linux" and os.path.exists("/proc/self/status")
+
+_STATUS = re.compile(rb"VmHWM:\s*(\d+).*?RssAnon:\s*(\d+).*?RssFile:\s*(\d+)\D*(\d+)", re.DOTALL)
+_PROPORTIONAL = re.compile(rb"Pss_(?:Anon|Shmem):\s*(\d+)")
+
+
+class Memory(NamedTuple):
+    resident: int
+    mapped_files: int
+    # The kernel's peak of `resident + mapped_files`; 0 where there is none.
+    high_water: int
+    # The part of `resident` that is not shared memory.
+    anonymous: int
+
+
+class Identity(NamedTuple):
+    parent: int
+    # With the pid, tells a process from a later one. In clock ticks since boot on Linux.
+    birth: int
+    alive: bool
+
+
+def read(path: str) -> bytes:
+    """A small kernel file's content, or nothing if it is gone or forbidden."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, 65536)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""
+
+
+def memory(pid: int) -> Memory | None:
+    """`None` once the process has given up its memory."""
+    if HAS_PROC and (match := _STATUS.search(read(f"/proc/{pid}/status"))):
+        high_water, anonymous, files, shared = (int(kib) * 1024 for kib in match.groups())
+        return Memory(anonymous + shared, files, high_water, anonymous)
+    # Sandboxes such as gVisor have a /proc without the split.
+    if HAS_PROC and _has_memory_split():
+        return None
+    import psutil
+
+    try:
+        resident = psutil.Process(pid).memory_info().rss
+    except psutil.Error:
+        return None
+    return Memory(resident, 0, 0, resident) if resident else None
+
+
+@cache
+def _has_memory_split() -> bool:
+    return _STATUS.search(read("/proc/self/status")) is not None
+
+
+def proportional_memory(pid: int) -> int | None:
+    """Memory with each shared page divided among its users. Costs about 10 ms per GiB."""
+    text = read(f"/proc/{pid}/smaps_rollup") if HAS_PROC else b""
+    parts = _PROPORTIONAL.findall(text) or re.findall(rb"\nPss:\s*(\d+)", text)
+    return sum(map(int, parts)) * 1024 if parts else None
+
+
+def reset_high_water() -> bool:
+    """Start this process's high-water mark afresh. A non-dumpable process may not."""
+    try:
+        descriptor = os.open("/proc/self/clear_refs", os.O_WRONLY)
+        try:
+            return os.write(descriptor, b"5") == 1
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return False
+
+
+def huge_page_faults() -> int:
+    """How many transparent huge pages the whole machine has handed out."""
+    match = re.search(rb"thp_fault_alloc (\d+)", read("/proc/vmstat"))
+    return int(match[1]) if match else 0
+
+
+def identity(pid: int) -> Identity | None:
+    if HAS_PROC:
+        fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+        if len(fields) < 20:
+            return None
+        return Identity(int(fields[1]), int(fields[19]), fields[0] not in (b"Z", b"X"))
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        alive = process.status() != psutil.STATUS_ZOMBIE
+        return Identity(process.ppid(), int(process.create_time() * 100), alive)
+    except psutil.Error:
+        return None
+
+
+def birth_now() -> int:
+    """The `birth` of a process that started this instant."""
+    if HAS_PROC and sys.platform == "linux":
+        return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
+    return int(time.time() * 100)
+
+
+def pids() -> set[int]:
+    if HAS_PROC:
+        return {int(name) for name in os.listdir("/proc") if name.isdigit()}
+    import psutil
+
+    return set(psutil.pids())
+
+
+def io_bytes() -> tuple[int, int] | None:
+    """Bytes that this process and its finished children read and wrote, through any file."""
+    fields = read("/proc/self/io").split() if HAS_PROC else []
+    return (int(fields[1]), int(fields[3])) if len(fields) >= 4 else None
+
+
+def cpu_wait_seconds() -> float | None:
+    """How long the calling thread has stood in line for a core."""
+    fields = read("/proc/thread-self/schedstat").split() if HAS_PROC else []
+    return int(fields[1]) / 1e9 if len(fields) >= 2 else None
+
+
+def process_key(pid: int) -> str | None:
+    """Names a process so that `is_gone` can check on it later, from the same machine."""
+    found = identity(pid) if HAS_PROC else None
+    return f"{_pid_space()}/{pid}/{found.birth}" if found else None
+
+
+def is_gone(key: str | None) -> bool | None:
+    """`None` if the process is, or was, somewhere we cannot see."""
+    space, *rest = (key or "").split("/")
+    if not HAS_PROC or space != _pid_space() or len(rest) != 2:
+        return None
+    pid, birth = map(int, rest)
+    if found := identity(pid):
+        return not found.alive or found.birth != birth
+    try:
+        os.kill(pid, 0)
+    except OSError as error:  # Another user's process may be hidden from /proc.
+        return True if isinstance(error, ProcessLookupError) else None
+    return None
+
+
+@cache
+def _pid_space() -> str:
+    boot = read("/proc/sys/kernel/random/boot_id").decode().strip()[:13]
+    with suppress(OSError):
+        return f"{boot}.{os.stat('/proc/self/ns/pid').st_ino}"
+    return boot

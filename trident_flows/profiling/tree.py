@@ -1,0 +1,148 @@
+"""Samples the memory of a process and its descendants, from outside."""
+
+import os
+import time
+from dataclasses import dataclass
+
+from trident_flows.profiling import proc
+
+# Dividing shared pages is slow, so it gets at most this share of the time.
+SCAN_DUTY = 0.15
+SCAN_INTERVAL_S = 0.1
+
+
+class ProcessTable:
+    """Who descends from whom. An orphan stays with the nearest ancestor that it had."""
+
+    def __init__(self) -> None:
+        self._parents: dict[int, int] = {}
+        self._children: dict[int, list[int]] = {}
+        self.births: dict[int, int] = {}
+
+    def refresh(self) -> None:
+        # We are a child of the process that we watch, but no part of its work.
+        alive = proc.pids() - {os.getpid()}
+        if alive == self._parents.keys():
+            return
+        for pid in alive - self._parents.keys():
+            if found := proc.identity(pid):
+                self._parents[pid], self.births[pid] = found.parent, found.birth
+        for pid in self._parents.keys() - alive:
+            grandparent = self._parents.pop(pid)
+            del self.births[pid]
+            for child in [child for child, parent in self._parents.items() if parent == pid]:
+                self._parents[child] = grandparent
+        self._children = {}
+        for pid, parent in self._parents.items():
+            self._children.setdefault(parent, []).append(pid)
+
+    def descendants(self, root: int) -> list[int]:
+        found = [root]
+        for pid in found:
+            found += [child for child in self._children.get(pid, ()) if child != root]
+        return found[1:]
+
+
+@dataclass
+class _Member:
+    first: proc.Memory
+    now: proc.Memory
+    # Started before the attempt, like a server or a reused pool: only its growth is ours.
+    is_older: bool
+    files_peak: int = 0
+    spike: int = 0
+    scanned_anonymous: int | None = None
+
+    def update(self, memory: proc.Memory) -> None:
+        self.files_peak = max(self.files_peak, memory.mapped_files)
+        rose = memory.high_water > self.now.high_water
+        self.spike = max(0, memory.high_water - self.files_peak - memory.resident) if rose else 0
+        self.now = memory
+
+    @property
+    def growth(self) -> int:
+        return max(0, self.now.anonymous - self.first.anonymous)
+
+
+class TreeSampler:
+    """`inherited` is what the root shares with the process that forked it, outside the tree."""
+
+    def __init__(self, root: int, since_birth: int, inherited: int = 0) -> None:
+        self.root = root
+        self.current = 0
+        self.peak = 0
+        self.root_files_peak = 0
+        self.child_files_peak = 0
+        self._since_birth = since_birth
+        self._inherited = inherited
+        self._members: dict[int, _Member] = {}
+        self._listed: set[int] = set()
+        self._scan_total = 0
+        self._scanned: set[int] = set()
+        self._may_scan_at = 0.0
+        self._must_scan_at = 0.0
+
+    @property
+    def pids(self) -> list[int]:
+        return list(self._members)
+
+    def sample(self, table: ProcessTable) -> bool:
+        """Take one sample. False once the root is gone."""
+        listed = set(table.descendants(self.root))
+        # A child waits one round, because until it calls exec it may be its parent's memory.
+        settled, self._listed = listed & self._listed, listed
+        members = {}
+        for pid in (self.root, *settled):
+            if memory := proc.memory(pid):
+                is_older = pid != self.root and table.births[pid] < self._since_birth
+                members[pid] = self._members.get(pid) or _Member(memory, memory, is_older)
+                members[pid].update(memory)
+        root = members.get(self.root)
+        if root is None:
+            return False
+        self._members = members
+        self.root_files_peak = root.files_peak
+        own = {pid: member for pid, member in members.items() if not member.is_older}
+        total = self._shared_once(own) if len(own) > 1 else 0
+        older = sum(member.growth for member in members.values() if member.is_older)
+        self.current = max(total, root.now.resident) + older
+        # Alone, the root's spikes are better judged from inside it.
+        spike = max(member.spike for member in members.values()) if len(members) > 1 else 0
+        self.peak = max(self.peak, self.current + spike)
+        return True
+
+    def _shared_once(self, own: dict[int, _Member]) -> int:
+        children = (member.files_peak for pid, member in own.items() if pid != self.root)
+        self.child_files_peak = max(self.child_files_peak, *children)
+        now = time.monotonic()
+        is_due = own.keys() != self._scanned or now >= self._must_scan_at
+        if is_due and now >= self._may_scan_at:
+            self._scan(own)
+            self._may_scan_at = now + (time.monotonic() - now) / SCAN_DUTY
+            self._must_scan_at = now + SCAN_INTERVAL_S
+        if not self._scanned or not self._scanned <= own.keys():
+            return sum(member.growth for member in own.values()) + own[self.root].first.resident
+        # Anonymous pages gained since the scan belong to one process each.
+        gained = sum(
+            member.now.anonymous - member.scanned_anonymous
+            for pid, member in own.items()
+            if pid in self._scanned and member.scanned_anonymous is not None
+        )
+        return self._scan_total + gained
+
+    def _scan(self, own: dict[int, _Member]) -> None:
+        total = self._inherited
+        for pid, member in own.items():
+            share = proc.proportional_memory(pid)
+            if share is None:  # Not ours to inspect. A fork's first pages are its parent's.
+                share = member.now.resident if pid == self.root else member.growth
+            total += share
+            if memory := proc.memory(pid):
+                member.scanned_anonymous = memory.anonymous
+        # If one left or shrank meanwhile, the others' shares grew while we added them up.
+        after = {pid: proc.memory(pid) for pid in own}
+        steady = all(m and m.resident >= 0.9 * own[pid].now.resident for pid, m in after.items())
+        self._scan_total, self._scanned = total, set(own) if steady else set()
+        for pid, memory in after.items():
+            if memory:
+                own[pid].now = memory._replace(high_water=own[pid].now.high_water)

@@ -1,0 +1,1 @@
+"""Memory and CPU before launch. Data in, data out."""

@@ -1,0 +1,44 @@
+"""How many cores to reserve for a task."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from trident_flows.model.records import Attempt
+
+MIN_SAMPLES = 3
+STEP = 0.05
+MARGIN = 1.1
+# A task that kept this share of its threads busy may have been held back by their number.
+SATURATED = 0.7
+
+
+def recommend_cpus(declared: float | None, successes: Sequence[Attempt]) -> tuple[float, str]:
+    """Cores, and why. Never more than declared: a task short of cores is only slower."""
+    demands = [demand for demand in map(_demand, successes) if demand is not None]
+    if len(demands) < MIN_SAMPLES:
+        source = "the default" if declared is None else "the declared"
+        return declared or 1.0, f"CPUs: not enough data, so {source} {declared or 1:g} stands"
+    busy = float(np.quantile(demands, 0.9))
+    cpus = max(STEP, math.ceil(round(busy * MARGIN / STEP, 6)) * STEP)
+    # The margin must not turn one busy thread into two.
+    cpus = round(min(cpus, max(1, math.ceil(busy - 0.1))), 2)
+    reason = f"CPUs: nine in ten of {len(demands)} attempts kept at most {busy:.2f} busy"
+    if declared is not None and cpus > declared:
+        return declared, f"{reason}; held to the declared {declared:g}"
+    return cpus, f"{reason}, so {cpus:g}"
+
+
+def _demand(attempt: Attempt) -> float | None:
+    if attempt.cpu_seconds is None or not attempt.runtime_s:
+        return None
+    # Time spent in line for a core is left out, or a crowded machine would make tasks look idle
+    # and so invite more of them.
+    running = max(attempt.runtime_s - (attempt.cpu_wait_seconds or 0), attempt.runtime_s / 100)
+    threads = math.ceil(attempt.granted_cpus or 0)
+    busy = attempt.cpu_seconds / running
+    if threads > 1 and busy >= SATURATED * threads:
+        return float(threads)
+    # With the waiting taken out, only several threads at once show as more than one core.
+    return min(busy, max(1.0, threads or attempt.cpu_seconds / attempt.runtime_s))

@@ -1,0 +1,59 @@
+"""How a task's peak follows the size of its input."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Vector = NDArray[np.float64]
+
+# Input size is believed only if it removes this share of the variance of the peaks.
+MIN_EXPLAINED = 0.5
+# Other shapes are tried with this many distinct sizes, and must halve a line's error.
+MIN_SIZES_FOR_CURVE = 5
+POWERS = (0.5, 1.5, 2.0)
+
+
+@dataclass(frozen=True)
+class Curve:
+    """peak = base + rise * (input / largest) ** power"""
+
+    base: float
+    rise: float
+    power: float
+    largest: float
+
+    def at(self, input_bytes: float) -> float:
+        share = input_bytes / self.largest
+        # Growth that has been slowing is not trusted to keep slowing.
+        return float(self.base + self.rise * share ** (self.power if share <= 1 else max(1, self.power)))
+
+    def over(self, inputs: Vector) -> Vector:
+        return np.asarray(self.base + self.rise * (inputs / self.largest) ** self.power)
+
+
+def fit_curve(inputs: Vector, peaks: Vector) -> Curve | None:
+    """`None` where input size does not explain the peak."""
+    if len(inputs) < 3 or inputs.max() < 1.1 * inputs.min() + 1:
+        return None
+    best, error = _fit(inputs, peaks, 1.0)
+    if len(np.unique(inputs)) >= MIN_SIZES_FOR_CURVE:
+        other, other_error = min((_fit(inputs, peaks, p) for p in POWERS), key=lambda f: f[1])
+        if other_error < error / 2:
+            best, error = other, other_error
+    if best.rise <= 0 or error > (1 - MIN_EXPLAINED) * np.var(np.log(peaks)):
+        return None
+    return best
+
+
+def _fit(inputs: Vector, peaks: Vector, power: float) -> tuple[Curve, float]:
+    largest = float(inputs.max())
+    shares = (inputs / largest) ** power
+    # Errors count relative to the peak, or the largest inputs alone would set the line.
+    weights = peaks**-2.0
+    mean_share, mean_peak = np.average(shares, weights=weights), np.average(peaks, weights=weights)
+    spread = weights * (shares - mean_share)
+    rise = max(0.0, float(spread @ (peaks - mean_peak) / (spread @ (shares - mean_share))))
+    base = max(float(mean_peak - rise * mean_share), 0.01 * float(peaks.min()))
+    curve = Curve(base, rise, power, largest)
+    return curve, float(np.var(np.log(peaks / curve.over(inputs))))

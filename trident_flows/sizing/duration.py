@@ -1,0 +1,37 @@
+"""How long an attempt is likely to take, for planning and backfilling."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trident_flows.model.records import Attempt, Status
+from trident_flows.sizing.curve import fit_curve
+
+
+class Duration(NamedTuple):
+    typical_s: float
+    # Nine in ten are done by then.
+    long_s: float
+
+
+class Timer:
+    def __init__(self, history: Sequence[Attempt]) -> None:
+        done = [a for a in history if a.status is Status.SUCCEEDED and a.runtime_s is not None]
+        seconds = np.array([max(attempt.runtime_s or 0, 1e-3) for attempt in done])
+        known = np.array([attempt.input_bytes is not None for attempt in done], dtype=bool)
+        inputs = np.array([attempt.input_bytes or 0 for attempt in done], dtype=float)[known]
+        self._overall = _spread(seconds) if done else None
+        self._curve = fit_curve(inputs, seconds[known])
+        if self._curve:
+            self._ratios = _spread(seconds[known] / self._curve.over(inputs))
+
+    def expect(self, input_bytes: int | None) -> Duration | None:
+        if self._curve is None or input_bytes is None:
+            return self._overall
+        seconds = self._curve.at(input_bytes)
+        return Duration(seconds * self._ratios.typical_s, seconds * self._ratios.long_s)
+
+
+def _spread(values: np.ndarray) -> Duration:
+    return Duration(*map(float, np.quantile(values, [0.5, 0.9])))

@@ -1,0 +1,88 @@
+"""The decorator: checks its options at once, and wraps whatever it is put on."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar, overload
+
+from trident_flows.advisor import hosts
+from trident_flows.model.errors import SettingError
+from trident_flows.model.records import Declaration
+from trident_flows.settings import Mode, resolve_mode
+from trident_flows.task.spec import TaskSpec, declare, default_name
+from trident_flows.task.wrappers import wrap
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@overload
+def trident_task(function: F, /) -> F: ...
+
+
+@overload
+def trident_task(
+    function: None = None,
+    /,
+    *,
+    name: str | None = None,
+    memory: str | int | None = None,
+    cpus: str | float | None = None,
+    max_memory: str | int | None = None,
+    gpus: float | None = None,
+    gpu_memory: str | int | None = None,
+    input_size: Callable[..., float | None] | int | None = None,
+    oom_retries: int = ...,
+    mode: str | None = None,
+) -> Callable[[F], F]: ...
+
+
+def trident_task(
+    function: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    memory: str | int | None = None,
+    cpus: str | float | None = None,
+    max_memory: str | int | None = None,
+    gpus: float | None = None,
+    gpu_memory: str | int | None = None,
+    input_size: Callable[..., float | None] | int | None = None,
+    oom_retries: int = Declaration.oom_retries,
+    mode: str | None = None,
+) -> Any:
+    """Profile every call of a function. It goes above or below an orchestrator's `@task`.
+
+    Args:
+        name: The task's name in history. By default, the function's.
+        memory: The request to use until history knows better, such as "2Gi".
+        cpus: Likewise for cores: 2, 0.5 or "500m".
+        max_memory: The most that the task may ever be granted or use.
+        gpus: A share of one device, or a whole number of them.
+        gpu_memory: GPU memory to reserve, over all of its devices.
+        input_size: Gives a call's input bytes from the arguments that it names.
+        oom_retries: How often an attempt that ran out of memory is rerun larger. With 0 the task
+            is never rerun by Trident and never sized below `memory`.
+        mode: "off", "observe", "advise" or "apply". By default, `TRIDENT_MODE`.
+
+    Raises:
+        SettingError: An option is wrong.
+    """
+    declared = declare(
+        "unnamed" if name is None else name, memory, cpus, max_memory, gpus, gpu_memory, oom_retries
+    )
+    resolve_mode(mode, Mode.ADVISE)
+    is_size = type(input_size) is int and input_size >= 0
+    if not (input_size is None or callable(input_size) or is_size):
+        raise SettingError(f"input_size={input_size!r} must be a function or a number of bytes")
+
+    def decorate(target: Any) -> Any:
+        if isinstance(target, staticmethod | classmethod):
+            return type(target)(decorate(target.__func__))
+        if (hosted := hosts.wrap_inside(target, decorate)) is not None:
+            return hosted
+        if not callable(target) or isinstance(target, type):
+            hint = f"; did you mean name={target!r}?" if isinstance(target, str) else ""
+            raise SettingError(f"@trident_task goes on a function, not on {target!r}{hint}")
+        named = replace(declared, task=name or default_name(target))
+        return wrap(TaskSpec(target, named, input_size, mode))
+
+    return decorate if function is None else decorate(function)

@@ -1,0 +1,61 @@
+"""Which attempt the running code belongs to, and what it was granted."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from trident_flows.model.records import Declaration, Grant
+
+if TYPE_CHECKING:
+    from trident_flows.advisor.observation import Observation
+
+
+@dataclass(eq=False)
+class Scope:
+    declared: Declaration
+    task_run_id: str | None = None
+    observation: "Observation | None" = None
+    is_open: bool = True
+
+
+current: ContextVar[Scope | None] = ContextVar("trident_scope", default=None)
+# A worker process runs one attempt, so its every thread and fork has the same grant.
+worker: tuple[Scope, Grant] | None = None
+
+
+def enter_worker(declared: Declaration, task_run_id: str | None, grant: Grant) -> None:
+    global worker
+    worker = (Scope(declared, task_run_id), grant)
+
+
+def enclosing() -> Scope | None:
+    scope = current.get()
+    if scope is not None and scope.is_open:
+        return scope
+    return worker[0] if worker else None
+
+
+def applied_grant() -> Grant | None:
+    return worker[1] if worker else None
+
+
+def current_grant() -> Grant:
+    """The memory, CPUs and devices that the calling task may use.
+
+    Under `TridentTaskRunner` that is the attempt's reservation. Elsewhere it is the task's
+    declaration, or what the container or machine offers, and `applied` is false.
+    """
+    if grant := applied_grant():
+        return grant
+    from trident_flows.profiling.cgroup import available_cpus, available_memory
+    from trident_flows.profiling.gpu import visible_devices
+
+    scope = enclosing()
+    declared = scope.declared if scope else Declaration("")
+    memory = available_memory()
+    return Grant(
+        memory_bytes=min(declared.memory_bytes or memory, memory),
+        cpus=declared.cpus or available_cpus(),
+        devices=tuple(device.id for device in visible_devices()),
+        gpu_memory_bytes=declared.gpu_memory_bytes,
+    )

@@ -1,0 +1,157 @@
+"""What the decorator knows about a function: its checked options, its code and its input."""
+
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from trident_flows.model.errors import SettingError, warn_once
+from trident_flows.model.records import Declaration
+from trident_flows.model.units import (
+    MAX_BYTES,
+    format_memory,
+    parse_cpus,
+    parse_gpus,
+    parse_request,
+)
+
+MAX_NAME_LENGTH = 500
+
+
+def check_name(name: object) -> str:
+    if not isinstance(name, str) or not name.strip() or not name.isprintable():
+        raise SettingError(f"name={name!r} must be printable text, and not empty")
+    if len(name) > MAX_NAME_LENGTH:
+        raise SettingError(f"name is {len(name)} characters long; the most is {MAX_NAME_LENGTH}")
+    return name
+
+
+def declare(
+    name: str,
+    memory: object = None,
+    cpus: object = None,
+    max_memory: object = None,
+    gpus: object = None,
+    gpu_memory: object = None,
+    oom_retries: object = Declaration.oom_retries,
+) -> Declaration:
+    if isinstance(oom_retries, bool) or not isinstance(oom_retries, int) or oom_retries < 0:
+        raise SettingError(f"oom_retries={oom_retries!r} must be a whole number, 0 or more")
+    declared = Declaration(
+        task=check_name(name),
+        memory_bytes=None if memory is None else parse_request(memory),
+        cpus=None if cpus is None else parse_cpus(cpus),
+        max_memory_bytes=None if max_memory is None else parse_request(max_memory, "max_memory"),
+        gpus=0.0 if gpus is None else parse_gpus(gpus),
+        gpu_memory_bytes=None if gpu_memory is None else parse_request(gpu_memory, "gpu_memory"),
+        oom_retries=oom_retries,
+    )
+    if declared.max_memory_bytes and (declared.memory_bytes or 0) > declared.max_memory_bytes:
+        raise SettingError(
+            f"memory={memory!r} is above max_memory={max_memory!r}; raise max_memory to at least "
+            f"{format_memory(declared.memory_bytes or 0)}"
+        )
+    if declared.gpu_memory_bytes and not declared.gpus:
+        raise SettingError("gpu_memory needs gpus too, such as gpus=1 or gpus=0.5")
+    return declared
+
+
+def default_name(function: object) -> str:
+    function = getattr(function, "func", function)  # A partial.
+    name: str = getattr(function, "__qualname__", type(function).__qualname__)
+    return name.rpartition("<locals>.")[2]
+
+
+class TaskSpec:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        declared: Declaration,
+        input_size: Callable[..., Any] | int | None = None,
+        mode: str | None = None,
+    ) -> None:
+        self.function = function
+        self.declared = declared
+        self.mode = mode
+        self._input_size = input_size
+        self._fingerprint: str | None = None
+        try:
+            self._signature: inspect.Signature | None = inspect.signature(function)
+        except (TypeError, ValueError):
+            self._signature = None
+        self._wanted = self._arguments_for(input_size) if callable(input_size) else None
+
+    @staticmethod
+    def of(function: object) -> "TaskSpec | None":
+        """The spec of a decorated function, even under other decorators."""
+        spec = getattr(function, "__trident__", None)
+        return spec if isinstance(spec, TaskSpec) else None
+
+    def fingerprint(self) -> str | None:
+        """Worked out at the first call, when the helpers below the task are defined too."""
+        if self._fingerprint is None:
+            from trident_flows.profiling.fingerprint import fingerprint
+
+            try:
+                self._fingerprint = fingerprint(self.function)
+            except Exception as error:
+                warn_once(self._topic("code"), f"cannot read {self.declared.task}: {error!r}")
+                self._fingerprint = ""
+        return self._fingerprint or None
+
+    def measure_input(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[int | None, int | None]:
+        """The call's input bytes and items."""
+        from trident_flows.profiling.inputs import count_items, infer_size
+
+        is_method = self._signature and next(iter(self._signature.parameters), "") in ("self", "cls")
+        values = [*args[1 if is_method else 0 :], *kwargs.values()]
+        if self._input_size is None:
+            return infer_size(values), count_items(values)
+        try:
+            size = self._call_input_size(args, kwargs)
+            if size is not None and not 0 <= size <= MAX_BYTES:
+                raise ValueError(f"it returned {size!r}, not a number of bytes")
+            return (None if size is None else operator.index(round(size))), count_items(values)
+        except Exception as error:
+            message = f"input_size of {self.declared.task} failed, so the size is unknown: {error!r}"
+            warn_once(self._topic("input"), message)
+            return None, count_items(values)
+
+    def _topic(self, about: str) -> str:
+        return f"{about}-{self.declared.task}"
+
+    def _arguments_for(self, input_size: Callable[..., Any]) -> list[str] | int | None:
+        """The names that `input_size` takes, or how many leading arguments; `None` for all."""
+        try:
+            wanted = inspect.signature(input_size).parameters.values()
+        except (TypeError, ValueError):
+            return 1
+        if self._signature is None or any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in wanted):
+            return None
+        offered = self._signature.parameters
+        required = [p for p in wanted if p.default is p.empty or p.name in offered]
+        if all(p.name in offered and p.kind != p.POSITIONAL_ONLY for p in required):
+            return [p.name for p in required]
+        if len(required) > len(offered) and not any(p.kind == p.VAR_POSITIONAL for p in offered.values()):
+            raise SettingError(
+                f"input_size takes ({', '.join(p.name for p in required)}), but "
+                f"{self.declared.task} has only ({', '.join(offered)}); give it the same names"
+            )
+        return len(required)
+
+    def _call_input_size(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not callable(self._input_size):
+            return self._input_size
+        if self._signature is None or self._wanted is None:
+            return self._input_size(*args, **kwargs)
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        if isinstance(self._wanted, list):
+            given = bound.arguments
+            return self._input_size(**{name: given[name] for name in self._wanted})
+        values = [*bound.args, *bound.kwargs.values()]
+        if len(values) > self._wanted and next(iter(bound.arguments)) in ("self", "cls"):
+            del values[0]
+        return self._input_size(*values[: self._wanted])

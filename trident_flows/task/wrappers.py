@@ -1,0 +1,95 @@
+"""A wrapper for each kind of function, so that callers and orchestrators see the same kind.
+
+The wrappers use no global names: they are given the task's globals, which is where
+orchestrators look to resolve its annotations.
+"""
+
+import functools
+import inspect
+from collections.abc import AsyncGenerator, Callable, Generator
+from types import FunctionType
+from typing import Any
+
+from trident_flows.task.call import Call
+from trident_flows.task.spec import TaskSpec
+
+Function = Callable[..., Any]
+
+
+def wrap(spec: TaskSpec) -> Function:
+    function = spec.function
+    # A callable object is of the kind that its __call__ is.
+    kinds = (function, type(function).__call__)
+    if any(map(inspect.isasyncgenfunction, kinds)):
+        make = _async_generator
+    elif any(map(inspect.isgeneratorfunction, kinds)):
+        make = _generator
+    elif any(map(inspect.iscoroutinefunction, kinds)):
+        make = _coroutine
+    else:
+        make = _plain
+    made = make(function, functools.partial(Call, spec))
+    namespace = getattr(function, "__globals__", made.__globals__)
+    wrapper = FunctionType(made.__code__, namespace, closure=made.__closure__)
+    functools.update_wrapper(wrapper, function)
+    vars(wrapper)["__trident__"] = spec
+    return wrapper
+
+
+def _plain(function: Function, begin: Callable[..., Call]) -> Function:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with begin(args, kwargs) as call, call.running():
+            return function(*args, **kwargs)
+
+    return wrapper
+
+
+def _coroutine(function: Function, begin: Callable[..., Call]) -> Function:
+    async def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with begin(args, kwargs) as call, call.running():
+            return await function(*args, **kwargs)
+
+    return wrapper
+
+
+def _generator(function: Function, begin: Callable[..., Call]) -> Function:
+    def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        with begin(args, kwargs) as call:
+            inner = function(*args, **kwargs)
+            call.items = 0
+            step, sent = inner.send, None
+            while True:
+                try:
+                    with call.running():
+                        # In a list, so that we do not keep an item alive while the next is made.
+                        box = [step(sent)]
+                except StopIteration as stop:
+                    return stop.value
+                call.items += 1
+                try:
+                    step, sent = inner.send, (yield box.pop())
+                except BaseException as thrown:
+                    step, sent = inner.throw, thrown
+
+    return wrapper
+
+
+def _async_generator(function: Function, begin: Callable[..., Call]) -> Function:
+    async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        with begin(args, kwargs) as call:
+            inner = function(*args, **kwargs)
+            call.items = 0
+            step, sent = inner.asend, None
+            while True:
+                try:
+                    with call.running():
+                        box = [await step(sent)]
+                except StopAsyncIteration:
+                    return
+                call.items += 1
+                try:
+                    step, sent = inner.asend, (yield box.pop())
+                except BaseException as thrown:
+                    step, sent = inner.athrow, thrown
+
+    return wrapper

@@ -1,0 +1,1 @@
+"""One attempt in one sized process, within a budget. Knows no orchestrator."""

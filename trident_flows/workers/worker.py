@@ -1,0 +1,112 @@
+"""The inside of a worker: apply the grant, run one job, report, and exit."""
+
+import logging
+import math
+import os
+import pickle
+import signal
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NoReturn
+
+from trident_flows.model.records import Declaration, Grant
+from trident_flows.profiling.meter import Meter
+from trident_flows.task import scope
+from trident_flows.workers import transport
+from trident_flows.workers.channel import Channel
+
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "POLARS_MAX_THREADS",
+    "RAYON_NUM_THREADS",
+    "LOKY_MAX_CPU_COUNT",
+)
+# Read once by their libraries, which then refuse a higher number.
+NOT_FOR_TEMPLATES = ("NUMBA_NUM_THREADS", "POLARS_MAX_THREADS")
+
+
+@dataclass(frozen=True)
+class Setup:
+    declared: Declaration
+    task_run_id: str | None
+    grant: Grant
+    environment: dict[str, str]
+    import_path: list[str]
+    directory: str
+
+
+class Interrupted(BaseException):
+    """Raised in the task when it is told to stop, so that its `finally` blocks run."""
+
+
+def main(channel: Channel) -> None:
+    os.register_at_fork(after_in_child=channel.abandon)
+    pid = os.getpid()
+    meter = Meter()
+    _, setup, payload = channel.receive()
+    _apply(setup)
+
+    def interrupt(*_: object) -> NoReturn:
+        raise Interrupted
+
+    # Not SIGTERM: that one must still kill, so that it is recorded as a kill.
+    signal.signal(signal.SIGUSR1, interrupt)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGUSR1, signal.SIG_DFL))
+    error_type = None
+    try:
+        job = pickle.loads(payload)
+        del payload
+        result = job(channel)
+        del job
+        reply = transport.dump_result(result, setup.declared.task)
+        del result
+    except BaseException as error:
+        error_type = "MemoryError" if isinstance(error, MemoryError) else type(error).__name__
+        reply = transport.dump_error(error)
+    if os.getpid() != pid:  # A fork that the task made has run off the end of it.
+        return
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    reading = meter.stop()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    logging.shutdown()
+    channel.send("done", (reading, error_type), reply)
+
+
+def _apply(setup: Setup) -> None:
+    threads = math.ceil(setup.grant.cpus)
+    environment = setup.environment | dict.fromkeys(THREAD_VARIABLES, str(threads))
+    environment["CUDA_VISIBLE_DEVICES"] = ",".join(setup.grant.devices)
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
+    os.environ.update({k: v for k, v in environment.items() if os.environ.get(k) != v})
+    sys.path[:] = setup.import_path
+    os.chdir(setup.directory)
+    scope.enter_worker(setup.declared, setup.task_run_id, setup.grant)
+    # If the kernel must kill something, let it be one attempt and not the flow.
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
+    _adjust_loaded_libraries(threads)
+
+
+def _adjust_loaded_libraries(threads: int) -> None:
+    """The template loaded them with one thread, and one random seed for all of its workers."""
+    if threads > 1:
+        import threadpoolctl
+
+        threadpoolctl.threadpool_limits(threads)
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(threads)
+        torch.default_generator.seed()
+    if pyarrow := sys.modules.get("pyarrow"):
+        pyarrow.set_cpu_count(threads)
