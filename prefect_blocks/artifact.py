@@ -17,7 +17,12 @@ from trident_flows.workers.session import Outcome
 KEY = "trident-plan"
 MAX_REVISIONS = 12
 
-_BASES = {"fingerprint": "history", "task": "history", "declared": "declaration", "default": "default"}
+_BASES = {
+    "fingerprint": "history",
+    "task": "history",
+    "declared": "declaration",
+    "default": "default",
+}
 
 
 def publish(outcome: Outcome) -> None:
@@ -29,8 +34,14 @@ def publish(outcome: Outcome) -> None:
         if tally.grants:
             grants, peak, basis = _grants(tally), format_memory(tally.peak_bytes), _basis(tally)
             most = outcome.most_running.get(name, 0)
-            log.info("Trident: %s was granted %s from its %s, used up to %s, and ran %d at once",
-                name, grants, basis, peak, most)
+            log.info(
+                "Trident: %s was granted %s from its %s, used up to %s, and ran %d at once",
+                name,
+                grants,
+                basis,
+                peak,
+                most,
+            )
     for alarm in outcome.alarms:
         log.warning("Trident: drift in %s", alarm.describe())
     artifact = ArtifactCreate(
@@ -56,7 +67,18 @@ def render(outcome: Outcome) -> str:
         "## Outcome",
         "",
         *_table(
-            ["Task", "Items", "Sized from", "Declared", "Granted", "Peak", "Most at once", "Failed", "OOMs", "OOMs recovered"],
+            [
+                "Task",
+                "Items",
+                "Sized from",
+                "Declared",
+                "Granted",
+                "Peak",
+                "Most at once",
+                "Failed",
+                "OOMs",
+                "OOMs recovered",
+            ],
             [_outcome_row(name, tally, outcome) for name, tally in outcome.tasks.items()],
         ),
         *(f"Drift in {_text(alarm.describe())}.\n" for alarm in outcome.alarms),
@@ -106,7 +128,9 @@ def _plan_lines(number: int, revision: Revision) -> list[str]:
         "",
         " ".join([f"Chosen by {method}.", *(f"Note: {_text(note)}." for note in plan.notes)]),
         "",
-        *_table(["Task", "Items", "Replicas", "Pool", "Memory", "CPUs", "GPUs", "Seconds each"], rows),
+        *_table(
+            ["Task", "Items", "Replicas", "Pool", "Memory", "CPUs", "GPUs", "Seconds each"], rows
+        ),
     ]
 
 

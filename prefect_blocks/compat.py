@@ -31,7 +31,7 @@ def stored_values(transaction: BaseTransaction) -> dict[str, Any]:
 
 def flush_events() -> None:
     """Wait for this process's events, without starting a worker if there were none."""
-    for worker in list(EventsWorker._instances.values()):
+    for worker in list(EventsWorker._instances.values()):  # type: ignore[misc]
         if isinstance(worker, EventsWorker):
             worker.wait_until_empty()
 

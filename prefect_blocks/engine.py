@@ -16,11 +16,12 @@ from uuid import UUID
 
 import cloudpickle
 from prefect import tags
+from prefect.client.schemas.objects import State
 from prefect.context import AssetContext
 from prefect.events.worker import EventsWorker
 from prefect.futures import PrefectConcurrentFuture
 from prefect.logging.handlers import emit_api_log
-from prefect.states import Cancelled, Failed, State
+from prefect.states import Cancelled, Failed
 from prefect.task_engine import SyncTaskRunEngine, TaskRunTimeoutError
 from prefect.tasks import Task
 from prefect.transactions import Transaction
@@ -60,7 +61,11 @@ class SizedEngine(SyncTaskRunEngine[Any, Any]):
             with self.start(task_run_id=task_run_id, dependencies=dependencies):
                 while self.is_running():
                     self.wait_until_ready()
-                    with self.asset_context(), self.run_context(), self.transaction_context() as txn:
+                    with (
+                        self.asset_context(),
+                        self.run_context(),
+                        self.transaction_context() as txn,
+                    ):
                         self.call_task_fn(txn)
                     compat.raise_if_suspended()
         except (SystemExit, KeyboardInterrupt):
@@ -73,7 +78,9 @@ class SizedEngine(SyncTaskRunEngine[Any, Any]):
         """Stay Pending until there is room."""
         try:
             with suppress(TypeError):  # Arguments that do not fit are for the call to report.
-                self._job.measure_input(*parameters_to_args_kwargs(self.task.fn, self.parameters or {}))
+                self._job.measure_input(
+                    *parameters_to_args_kwargs(self.task.fn, self.parameters or {})
+                )
             with suppress(InfeasiblePlanError):  # Raised again by the call, unless it is cached.
                 self._job.reserve()
         except RunStoppedError as error:
@@ -121,7 +128,9 @@ class SizedEngine(SyncTaskRunEngine[Any, Any]):
                 warn_once(f"relay-{kind}", f"a worker's {kind} message was dropped: {error!r}")
 
         try:
-            return self._job.run(call, listen, str(self.task_run.id), self._original.timeout_seconds)
+            return self._job.run(
+                call, listen, str(self.task_run.id), self._original.timeout_seconds
+            )
         except JobTimeoutError as error:
             raise TaskRunTimeoutError(str(error)) from None
         except NoWorkerError as error:
@@ -172,7 +181,9 @@ class SizedEngine(SyncTaskRunEngine[Any, Any]):
         try:
             *arguments, current_tags = pickle.loads(payload)
             with tags(*current_tags):
-                future = self._submit_nested(*arguments, task_run_id, self._job.depth + 1).wrapped_future
+                future = self._submit_nested(
+                    *arguments, task_run_id, self._job.depth + 1
+                ).wrapped_future
         except Exception as error:
             future.set_exception(error)
         future.add_done_callback(answer)

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
+from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext, SyncClientContext
 from prefect.futures import PrefectConcurrentFuture
-from prefect.states import Cancelled, State
+from prefect.states import Cancelled
 from prefect.tasks import Task
 
 from prefect_blocks import artifact, compat
@@ -194,7 +195,9 @@ class FlowRun:
             self._changed.notify_all()
 
     def _run_engine(self, submission: _Submission) -> "State[Any]":
-        job = Job(self.session, submission.spec, submission.libraries, submission.order, submission.depth)
+        job = Job(
+            self.session, submission.spec, submission.libraries, submission.order, submission.depth
+        )
         engine = SizedEngine(
             submission.task,
             submission.parameters,

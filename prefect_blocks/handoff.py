@@ -6,7 +6,13 @@ from contextlib import suppress
 from typing import Any
 
 import cloudpickle
-from prefect.context import AssetContext, FlowRunContext, SettingsContext, TagsContext, TaskRunContext
+from prefect.context import (
+    AssetContext,
+    FlowRunContext,
+    SettingsContext,
+    TagsContext,
+    TaskRunContext,
+)
 from prefect.tasks import Task
 from prefect.transactions import BaseTransaction
 

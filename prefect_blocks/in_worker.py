@@ -72,7 +72,9 @@ class Call:
     @contextmanager
     def _hydrated(self) -> Iterator[None]:
         api = get_current_settings().api
-        options = None if api.tls_insecure_skip_verify else {"verify": _tls_context(api.ssl_cert_file)}
+        options = (
+            None if api.tls_insecure_skip_verify else {"verify": _tls_context(api.ssl_cert_file)}
+        )
         client = get_client(httpx_settings=options, sync_client=True)
         contexts = {"flow_run_context": pickle.loads(self.flow_context), **self.contexts}
         try:

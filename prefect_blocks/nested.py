@@ -36,7 +36,7 @@ def resolve_futures(result: Any) -> Any:
 
 class NestedRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._submitted: list[Future[Any]] = []
 
     def duplicate(self) -> Self:
@@ -77,7 +77,7 @@ def _pass_on(
     dependencies: Any,
 ) -> None:
     try:
-        parameters, wait_for = resolve_futures_to_states([parameters, wait_for])
+        parameters, wait_for = resolve_futures([parameters, wait_for])
         try:
             tags = TagsContext.get().current_tags
             payload = cloudpickle.dumps((task, parameters, wait_for, dependencies, tags))

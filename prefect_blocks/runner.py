@@ -45,7 +45,7 @@ class TridentTaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
         limits: Literal["keep", "match"] = "keep",
         mode: str | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         if limits not in ("keep", "match"):
             raise SettingError(f"limits={limits!r} must be 'keep' or 'match'")
         resolve_mode(mode, Mode.APPLY)

@@ -99,7 +99,9 @@ class Advisor:
         self.check_drift([task])
         declared, evidence = last[0].declaration(), self.evidence(task)
         sizer = Sizer(evidence.attempts, last[0].fingerprint, evidence.stale_before())
-        return Summary(declared, last[0], evidence, sizer.recommend(declared, input_bytes, Bounds()))
+        return Summary(
+            declared, last[0], evidence, sizer.recommend(declared, input_bytes, Bounds())
+        )
 
     def describe_unknown(self, task: str) -> str:
         close = difflib.get_close_matches(task, self.store.task_names(), n=1)

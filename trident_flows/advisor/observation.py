@@ -74,7 +74,9 @@ class Observation:
     ) -> None:
         self._process = _process
         self._recorder = recorder_for(store)
-        self._enclosing: set[Observation] = {enclosing, *enclosing._enclosing} if enclosing else set()
+        self._enclosing: set[Observation] = (
+            {enclosing, *enclosing._enclosing} if enclosing else set()
+        )
         self._cgroup = own_cgroup()
         self._oom_kills = self._cgroup.oom_kills()
         with _process.lock:

@@ -47,10 +47,14 @@ class RunAdvisor:
             try:
                 if fingerprint not in task.sizers:
                     stale_before = task.evidence.stale_before()
-                    task.sizers[fingerprint] = Sizer(task.evidence.attempts, fingerprint, stale_before)
+                    task.sizers[fingerprint] = Sizer(
+                        task.evidence.attempts, fingerprint, stale_before
+                    )
                 return task.sizers[fingerprint].recommend(declared, input_bytes, self.bounds)
             except Exception as error:
-                warn_once("sizing", f"sizing failed, so {declared.task} runs as declared: {error!r}")
+                warn_once(
+                    "sizing", f"sizing failed, so {declared.task} runs as declared: {error!r}"
+                )
                 return self.as_declared(declared)
 
     def as_declared(self, declared: Declaration) -> Recommendation:

@@ -26,7 +26,7 @@ CARRY_DISCOUNT = 1.26
 CARRY_SURCHARGE = 2.4
 # Clipping hides how large a step is. This many runs in a row, each this far out, are proof enough.
 STEP_RUNS = 3
-STEP_SIZE = 3.5
+STEP_SIZE = 4.2
 # A run further out than this is pulled in before it joins the fit.
 OUTLIER = 4.0
 # Noise is taken to be at least this share of the level: smaller steps change no request.

@@ -18,8 +18,8 @@ Vector = NDArray[np.float64]
 # Prior spreads, in units of the noise: for the slope, the curvature, each change of
 # curvature, and an unknown input size.
 SLOPE_PRIOR = 50.0
-CURVE_PRIOR = 3.0
-BEND_PRIOR = 1.5
+CURVE_PRIOR = 1.5
+BEND_PRIOR = 1.0
 UNKNOWN_PRIOR = 200.0
 MAX_BENDS = 24
 

@@ -76,8 +76,8 @@ class Database:
     def _version(self, connection: sa.Connection) -> str | None:
         if not sa.inspect(connection).has_table(VERSION_TABLE):
             return None
-        query = sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE))
-        version: str | None = connection.scalar(query)
+        table = sa.table(VERSION_TABLE, sa.column("version_num"))
+        version: str | None = connection.scalar(table.select())
         if version is not None and not (version.isdigit() and int(version) <= int(HEAD)):
             raise StoreError(
                 f"the history store {self.location} has schema {version}, which is newer than "

@@ -159,7 +159,7 @@ def _decode(line: bytes) -> Entry:
 
 @cache
 def _field_types(kind: str) -> dict[str, tuple[type, ...]]:
-    types = {}
+    types: dict[str, tuple[type, ...]] = {}
     for name, hint in get_type_hints(_KINDS[kind]).items():
         base = get_args(hint)[0] if isinstance(hint, UnionType) else get_origin(hint) or hint
         types[name] = (int, float) if base is float else (base,)

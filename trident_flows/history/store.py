@@ -130,7 +130,9 @@ class Store:
             names = sorted(connection.scalars(sa.select(tasks.c.task).where(pending)))
         for name in names if only is None else set(names).intersection(only):
             with self._database.reading() as connection:
-                row = connection.execute(tasks.select().where(pending, tasks.c.task == name)).first()
+                row = connection.execute(
+                    tasks.select().where(pending, tasks.c.task == name)
+                ).first()
             if row:
                 yield Unchecked(name, row.unchecked_since, row.revision, row.recent_runs or [])
 

@@ -99,7 +99,7 @@ class Attempt:
         return (
             self.status is Status.SUCCEEDED
             and not self.shared_process
-            and self.peak_memory_bytes is not None
+            and bool(self.peak_memory_bytes)
         )
 
     def declaration(self) -> Declaration:

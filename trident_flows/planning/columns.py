@@ -86,7 +86,9 @@ def _better_patterns(
     if better := [dict(key) for key in best if worth[key] > node_price * (1 + SETTLED)]:
         return better, math.inf
     # The guesses have run dry. The solver finds the best pattern, or proves that none is left.
-    stages = [replace(s, options={pool.name: options[s.name]}) for s in group.stages if s.name in values]
+    stages = [
+        replace(s, options={pool.name: options[s.name]}) for s in group.stages if s.name in values
+    ]
     scale = max(values.values())
     one_node = Program(Group(stages, {pool.name: replace(pool, nodes=1)}))
     answer = one_node.most_valuable(pool, {stage: v / scale for stage, v in values.items()})

@@ -16,7 +16,12 @@ def _needs(option: Option) -> dict[str, float]:
 
 def _offers(pool: Pool) -> dict[str, float]:
     gpu_memory = pool.gpus * (pool.gpu_memory_bytes or float("inf")) if pool.gpus else 0
-    return {"cpus": pool.cpus, "memory": pool.memory_bytes, "gpus": pool.gpus, "gpu_memory": gpu_memory}
+    return {
+        "cpus": pool.cpus,
+        "memory": pool.memory_bytes,
+        "gpus": pool.gpus,
+        "gpu_memory": gpu_memory,
+    }
 
 
 def explain_infeasible(group: Group) -> str:
@@ -32,7 +37,10 @@ def explain_infeasible(group: Group) -> str:
                 stages = ", ".join(repr(stage.name) for stage in bound)
                 where = ", ".join(map(repr, sorted(pools)))
                 total = show(have) if have < float("inf") else "enough"
-                text = f"{stages} run together and need {show(need)} of {resource} with one replica each; pool {where} has {total}"
+                text = (
+                    f"{stages} run together and need {show(need)} of {resource} with one replica "
+                    f"each; pool {where} has {total}"
+                )
                 pressures.append((need / have, text))
     pressure, text = max(pressures, key=lambda each: each[0])
     if pressure > 1:

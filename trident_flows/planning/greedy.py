@@ -21,7 +21,7 @@ def greedy_plan(group: Group) -> list[Layout] | None:
     low = group.crawl()
     if (best := _placed(group, low)) is None:
         return None
-    high = min(_ceiling(group, stage) for stage in group.stages) * (1 + 1e-6)
+    high = group.ceiling() * (1 + 1e-6)
     # Counting is much quicker than packing, so find the top by counting and come down from there.
     top = low
     while high > top * 1.001:
@@ -37,14 +37,6 @@ def greedy_plan(group: Group) -> list[Layout] | None:
             high = middle
         middle = max(math.sqrt(low * high), 0.8 * high)
     return best
-
-
-def _ceiling(group: Group, stage: Stage) -> float:
-    alone = sum(
-        group.pools[name].nodes * Node.empty(group.pools[name]).room(o) / o.seconds_per_item
-        for name, o in stage.options.items()
-    )
-    return alone / (stage.items or 1)
 
 
 def _placed(group: Group, speed: float) -> list[Layout] | None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from trident_flows.model.units import GIB
+from trident_flows.planning.node import Node
 from trident_flows.planning.problem import Option, Pool, Stage
 
 # (stage, pool) -> replicas
@@ -98,6 +99,23 @@ class Group:
 
     def cost(self, counts: Counts) -> float:
         return sum(counts.get((s.name, p.name), 0) * cost(o) for s, p, o in self.choices())
+
+    def load(self, pool: str, counts: Counts) -> float:
+        """The share taken of the pool's cores or of its memory, whichever is more."""
+        parts = [
+            (counts.get((stage, pool), 0), shares(option, self.pools[pool]))
+            for stage, option in self.options_in(pool).items()
+        ]
+        most = max(sum(n * part[kind] for n, part in parts) for kind in ("cpus", "memory"))
+        return most / self.pools[pool].nodes
+
+    def ceiling(self) -> float:
+        """The speed of the slowest stage if it had every node to itself."""
+        alone = dict.fromkeys((stage.name for stage in self.stages), 0.0)
+        for stage, pool, option in self.choices():
+            replicas = pool.nodes * Node.empty(pool).room(option)
+            alone[stage.name] += replicas / (option.seconds_per_item * (stage.items or 1))
+        return min(alone.values())
 
     def crawl(self) -> float:
         """A speed that one replica of each stage reaches, wherever it runs."""

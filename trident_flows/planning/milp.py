@@ -18,6 +18,8 @@ from trident_flows.planning.problem import Layout, Pool, Stage
 # The search is bounded by its size, so that a busy machine gives the same plan. The clock is
 # only a backstop.
 MAX_NODES = 60
+# Maximising speed directly bounds weakly, so it only gives the search its start.
+FIRST_NODES = 2
 MAX_SECONDS = 5.0
 # With no more variables than this, no gap is accepted.
 SOLVED_EXACTLY = 10
@@ -54,10 +56,10 @@ def new_model() -> tuple[Any, Any]:
     return mip, model
 
 
-def optimise(model: Any) -> str:
+def optimise(model: Any, max_nodes: int = MAX_NODES) -> str:
     """The name of the solver's status."""
     try:
-        return str(model.optimize(max_seconds=MAX_SECONDS, max_nodes=MAX_NODES).name)
+        return str(model.optimize(max_seconds=MAX_SECONDS, max_nodes=max_nodes).name)
     except Exception as error:
         raise SolverError(f"the solver failed: {error!r}") from error
 
@@ -114,7 +116,7 @@ class Program:
         for stage in self._group.stages:
             self.require(stage, at_least)
             self.model.add_constr(self.rate(stage, 1 / (at_least * (stage.items or 1))) >= ratio)
-        answer = self.solve(self.mip.maximize(ratio), gap=3e-3)
+        answer = self.solve(self.mip.maximize(ratio), gap=3e-3, max_nodes=FIRST_NODES)
         bound = None if answer.bound is None else abs(answer.bound) * at_least
         return Answer(answer.counts, answer.layouts, bound)
 
@@ -130,10 +132,11 @@ class Program:
         total = self.mip.xsum(cost(o) * self.replicas[s.name, p.name] for s, p, o in choices)
         return self.solve(self.mip.minimize(total), gap=1e-2)
 
-    def solve(self, objective: Any, gap: float) -> Answer:
+    def solve(self, objective: Any, gap: float, max_nodes: int = MAX_NODES) -> Answer:
         self.model.objective = objective
-        self.model.max_mip_gap = gap if len(self.replicas) > SOLVED_EXACTLY else 1e-6
-        status = optimise(self.model)
+        is_small = len(self.replicas) <= SOLVED_EXACTLY
+        self.model.max_mip_gap = 1e-6 if is_small else gap
+        status = optimise(self.model, 10 * MAX_NODES if is_small else max_nodes)
         if status in ("INFEASIBLE", "INT_INFEASIBLE"):
             return Answer(None, [], None)
         if status == "NO_SOLUTION_FOUND":

@@ -67,4 +67,6 @@ def _per_device(option: Option) -> tuple[float, float]:
 
 def _room_on(device: tuple[float, float], option: Option) -> int:
     share, memory = _per_device(option)
-    return max(0, int(min(device[0] / share, device[1] / memory if memory else math.inf) + _EPSILON))
+    return max(
+        0, int(min(device[0] / share, device[1] / memory if memory else math.inf) + _EPSILON)
+    )

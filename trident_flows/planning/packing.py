@@ -54,7 +54,9 @@ def thinned(layouts: list[Layout], counts: Counts) -> list[Layout]:
     return layouts
 
 
-def pack(pool: Pool, options: Mapping[str, Option], demand: Pattern) -> tuple[list[Layout], Pattern]:
+def pack(
+    pool: Pool, options: Mapping[str, Option], demand: Pattern
+) -> tuple[list[Layout], Pattern]:
     """The best packing found, and what it left over."""
     sizes = {stage: tuple(shares(options[stage], pool).values())[:3] for stage in demand}
     urgency = dict.fromkeys(demand, 1.0)
@@ -119,7 +121,9 @@ def _fill(
         gpus = 4 * max(scarcity) ** 2
         best = max(
             candidates,
-            key=lambda s: urgency[s] * (sizes[s][0] * cpus + sizes[s][1] * memory + sizes[s][2] * gpus),
+            key=lambda s: (
+                urgency[s] * (sizes[s][0] * cpus + sizes[s][1] * memory + sizes[s][2] * gpus)
+            ),
         )
         count = max(1, rooms[best] // 3)
         node.add(options[best], count)
@@ -130,7 +134,7 @@ def full_patterns(pool: Pool, options: Mapping[str, Option], limit: int) -> list
     """Every way to fill a node so that nothing more fits; `None` if there are too many."""
     # Large first: the last stage is not branched on, and should be the one with most choices.
     order = sorted(options, key=lambda stage: Node.empty(pool).room(options[stage]))
-    patterns = []
+    patterns: list[Pattern] = []
     pending: list[tuple[Node, tuple[int, ...]]] = [(Node.empty(pool), ())]
     for _ in range(8 * limit):
         if not pending:
@@ -142,7 +146,7 @@ def full_patterns(pool: Pool, options: Mapping[str, Option], limit: int) -> list
             continue
         option = options[order[len(chosen)]]
         room = node.room(option)
-        if room > limit and len(chosen) < len(order) - 1 or len(patterns) > limit:
+        if (room > limit and len(chosen) < len(order) - 1) or len(patterns) > limit:
             return None
         for count in range(room if len(chosen) == len(order) - 1 else 0, room + 1):
             fuller = node.copy()

@@ -162,4 +162,8 @@ def _free_branches(group: Group, ancestors: dag.Ancestors, in_levels: _Timeline)
         return in_levels
     times = dag.schedule(group, found[0])
     seconds = max(end for _, end in times.values())
-    return _Timeline(found[0], times, found[1], seconds, None) if seconds < in_levels.seconds else in_levels
+    return (
+        _Timeline(found[0], times, found[1], seconds, None)
+        if seconds < in_levels.seconds
+        else in_levels
+    )

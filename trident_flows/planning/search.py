@@ -48,7 +48,7 @@ class _Search:
         self._cheapest_at = 0.0
         self.layouts: list[Layout] = []
         self.speed = 0.0
-        self.bound = math.inf
+        self.bound = group.ceiling()
         self._consider(greedy_plan(group) or [])
 
     def run(self) -> None:
@@ -57,7 +57,8 @@ class _Search:
         is_large = any(group.pools[name].nodes >= LARGE_POOL for name in self._too_varied)
         if is_large and 0 < self.speed < self.bound * (1 - 2 * GOOD_GAP):
             self._try_useful_patterns()
-            return
+            if self.speed >= self.bound * (1 - 4 * GOOD_GAP):
+                return
         # Whole items, or packing, may have left a gap. Close in on it from both sides.
         ceiling = self.bound
         for step in range(MAX_STEPS):
@@ -82,15 +83,17 @@ class _Search:
                 return
 
     def _try_useful_patterns(self) -> None:
-        group = self._group
+        group, complete = self._group, self._patterns
         self._patterns, bound = useful_patterns(group, self.layouts, self.speed)
         self.bound = min(self.bound, bound)
         # With some patterns missing, what these solves cannot find proves nothing.
         self._adopt(Program(group, self._patterns).fastest(self.speed))
         self._adopt(Program(group, self._patterns).cheapest(self.speed))
+        self._patterns = complete
 
     def _reach(self, target: float) -> bool:
-        for _ in range(3):
+        self._usable = {}
+        for _ in range(4):
             answer = Program(self._group, self._patterns, self._usable).cheapest(target)
             if answer.bound is None and not self._usable:
                 self.bound = min(self.bound, target)
@@ -101,7 +104,9 @@ class _Search:
                 return False
             if not self._learn_patterns():
                 for pool in self._overfull:
-                    self._usable[pool] = self._usable.get(pool, 1.0) - 0.004
+                    # A little less than did not pack: a tenth of a node, or more on many.
+                    step = max(0.004, 0.1 / self._group.pools[pool].nodes)
+                    self._usable[pool] = self._group.load(pool, answer.counts) - step
         return False
 
     def _learn_patterns(self) -> bool:

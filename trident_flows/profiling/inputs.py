@@ -111,15 +111,8 @@ def _collection_size(values: Collection[Any], depth: int, sample: int) -> int:
 
 
 def _table_size(value: Any, library: str, depth: int) -> int | None:
-    if library == "pandas" and hasattr(value, "memory_usage"):
-        rows = value.iloc[:: -(-len(value) // SAMPLE) or 1] if hasattr(value, "iloc") else value
-        usage = rows.memory_usage(deep=True)
-        total = int(usage.sum() if hasattr(usage, "sum") else usage)
-        # Only Python objects need the sample; other columns know their exact size.
-        if "object" in str(value.dtypes) or "str" in str(value.dtypes):
-            return total * len(value) // max(1, len(rows))
-        usage = value.memory_usage()
-        return int(usage.sum() if hasattr(usage, "sum") else usage)
+    if library == "pandas" and hasattr(value, "iloc"):
+        return _pandas_size(value)
     if library == "polars":
         return int(value.estimated_size()) if hasattr(value, "estimated_size") else None
     if library == "scipy":
@@ -131,6 +124,14 @@ def _table_size(value: Any, library: str, depth: int) -> int | None:
         return None  # A NumPy scalar is an option, like any other number.
     size = getattr(value, "nbytes", None)
     return None if size is None else int(size)
+
+
+def _pandas_size(table: Any) -> int:
+    """From a sample of rows, because measuring text means visiting every string."""
+    rows = table.iloc[:: -(-len(table) // SAMPLE) or 1]
+    usage = rows.memory_usage(index=False, deep=True)
+    total = int(usage.sum() if hasattr(usage, "sum") else usage)
+    return total * len(table) // max(1, len(rows))
 
 
 def _path_size(path: str | bytes) -> int | None:

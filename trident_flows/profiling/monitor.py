@@ -76,11 +76,12 @@ class Monitor:
 
     def close(self) -> None:
         if self.is_alive():
-            with suppress(OSError):
+            with suppress(OSError):  # If we have dropped privileges, hanging up must do.
                 os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
         with self._lock:
             self._hang_up()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(STARTUP_WAIT_S)
 
     def abandon(self) -> None:
         """In a forked child: let go, so that the monitor still notices its owner's death."""

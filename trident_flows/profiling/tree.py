@@ -139,10 +139,17 @@ class TreeSampler:
             total += share
             if memory := proc.memory(pid):
                 member.scanned_anonymous = memory.anonymous
-        # If one left or shrank meanwhile, the others' shares grew while we added them up.
         after = {pid: proc.memory(pid) for pid in own}
-        steady = all(m and m.resident >= 0.9 * own[pid].now.resident for pid, m in after.items())
+        steady = all(_kept_its_shares(own[pid].now, memory) for pid, memory in after.items())
         self._scan_total, self._scanned = total, set(own) if steady else set()
         for pid, memory in after.items():
             if memory:
                 own[pid].now = memory._replace(high_water=own[pid].now.high_water)
+
+
+def _kept_its_shares(before: proc.Memory, after: proc.Memory | None) -> bool:
+    """If one process maps or drops shared pages, the others' shares move while we add them up."""
+    if after is None or after.anonymous < 0.9 * before.anonymous:
+        return False
+    shared_change = (after.resident - after.anonymous) - (before.resident - before.anonymous)
+    return abs(shared_change) <= 0.02 * before.resident

@@ -26,7 +26,9 @@ class Curve:
     def at(self, input_bytes: float) -> float:
         share = input_bytes / self.largest
         # Growth that has been slowing is not trusted to keep slowing.
-        return float(self.base + self.rise * share ** (self.power if share <= 1 else max(1, self.power)))
+        return float(
+            self.base + self.rise * share ** (self.power if share <= 1 else max(1, self.power))
+        )
 
     def over(self, inputs: Vector) -> Vector:
         return np.asarray(self.base + self.rise * (inputs / self.largest) ** self.power)

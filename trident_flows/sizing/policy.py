@@ -101,12 +101,15 @@ class Sizer:
                 return "task", Estimate(learnt.size, (why, *learnt.reasons), learnt.extrapolated)
             return basis, Estimate(size, (f"{thin}, so the {basis} {format_memory(size)} stands",))
         source = "this code" if self._by_code else "this task"
-        size, reasons = learnt.size, [f"{count} successful attempts of {source}", *learnt.reasons]
+        widened, reasons = (
+            learnt.size,
+            [f"{count} successful attempts of {source}", *learnt.reasons],
+        )
         if self._edited:
-            size *= EDIT_MARGIN
-            reasons.append(f"the code has changed since, which widens it to {format_memory(size)}")
+            widened *= EDIT_MARGIN
+            reasons.append(f"the code has changed, which widens it to {format_memory(widened)}")
         basis = "fingerprint" if self._by_code else "task"
-        return basis, Estimate(size, tuple(reasons), learnt.extrapolated)
+        return basis, Estimate(widened, tuple(reasons), learnt.extrapolated)
 
     def _lower_bounds(
         self, declared: Declaration, input_bytes: int | None, basis: str

@@ -105,7 +105,10 @@ class TaskSpec:
         """The call's input bytes and items."""
         from trident_flows.profiling.inputs import count_items, infer_size
 
-        is_method = self._signature and next(iter(self._signature.parameters), "") in ("self", "cls")
+        is_method = self._signature and next(iter(self._signature.parameters), "") in (
+            "self",
+            "cls",
+        )
         values = [*args[1 if is_method else 0 :], *kwargs.values()]
         if self._input_size is None:
             return infer_size(values), count_items(values)
@@ -115,7 +118,9 @@ class TaskSpec:
                 raise ValueError(f"it returned {size!r}, not a number of bytes")
             return (None if size is None else operator.index(round(size))), count_items(values)
         except Exception as error:
-            message = f"input_size of {self.declared.task} failed, so the size is unknown: {error!r}"
+            message = (
+                f"input_size of {self.declared.task} failed, so the size is unknown: {error!r}"
+            )
             warn_once(self._topic("input"), message)
             return None, count_items(values)
 
@@ -128,13 +133,17 @@ class TaskSpec:
             wanted = inspect.signature(input_size).parameters.values()
         except (TypeError, ValueError):
             return 1
-        if self._signature is None or any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in wanted):
+        if self._signature is None or any(
+            p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in wanted
+        ):
             return None
         offered = self._signature.parameters
         required = [p for p in wanted if p.default is p.empty or p.name in offered]
         if all(p.name in offered and p.kind != p.POSITIONAL_ONLY for p in required):
             return [p.name for p in required]
-        if len(required) > len(offered) and not any(p.kind == p.VAR_POSITIONAL for p in offered.values()):
+        if len(required) > len(offered) and not any(
+            p.kind == p.VAR_POSITIONAL for p in offered.values()
+        ):
             raise SettingError(
                 f"input_size takes ({', '.join(p.name for p in required)}), but "
                 f"{self.declared.task} has only ({', '.join(offered)}); give it the same names"

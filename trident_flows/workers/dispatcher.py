@@ -60,7 +60,9 @@ class Dispatcher:
             for ticket in [ticket for ticket in self.waiting if self._is_refused(ticket)]:
                 self.waiting.pop(ticket).set()
             now = time.monotonic()
-            for ticket in admission.admit(self.waiting, self.running, self._pool, self._replicas(), now):
+            for ticket in admission.admit(
+                self.waiting, self.running, self._pool, self._replicas(), now
+            ):
                 self._start(ticket)
                 reserved = sum(other.need.memory_bytes for other in self.running)
                 self.most_reserved_bytes = max(self.most_reserved_bytes, reserved)

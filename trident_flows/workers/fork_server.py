@@ -15,6 +15,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 from trident_flows.profiling import proc
@@ -39,7 +40,7 @@ def run_root(control: socket.socket, owner: int, adapter: str) -> NoReturn:
         if select.select([control], [], [], 0.5)[0]:
             if not (descriptors := _receive_descriptors(control)):
                 break
-            _fork(lambda fds=descriptors: _run_template(control, *fds))  # type: ignore[misc]
+            _fork(partial(_run_template, control, *descriptors))
             for descriptor in descriptors:
                 os.close(descriptor)
         _reap()
@@ -69,8 +70,10 @@ def _serve(control: socket.socket) -> None:
     def become_worker(data_fd: int) -> None:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for each in (control, woken, wake, status, *statuses.values()):
+        for each in (control, woken, wake):
             each.close()
+        for channel in (status, *statuses.values()):
+            channel.close()
         os.setpgid(0, 0)
         worker.main(Channel(data_fd))
 
@@ -91,7 +94,7 @@ def _serve(control: socket.socket) -> None:
             status = Channel(descriptors[1])
             memory = proc.memory(os.getpid())
             try:
-                pid = _fork(lambda fd=descriptors[0]: become_worker(fd))  # type: ignore[misc]
+                pid = _fork(partial(become_worker, descriptors[0]))
                 statuses[pid] = status
                 status.send("pid", (pid, memory.resident if memory else 0))
             except OSError:

@@ -119,7 +119,9 @@ class Job:
         while True:
             self.reserve()
             try:
-                attempt, worker, sample = self._attempt(call, listener, task_run_id, timeout_s, retry)
+                attempt, worker, sample = self._attempt(
+                    call, listener, task_run_id, timeout_s, retry
+                )
             finally:
                 self.release()
             if attempt.status is not Status.OOM:
@@ -141,7 +143,10 @@ class Job:
         self._advice = advisor.recommend(declared, self._spec.fingerprint(), self._input[0])
         size = self._advice if self._mode is Mode.APPLY else advisor.as_declared(declared)
         self._basis = size.basis
-        memory, cpus = max(size.memory_bytes, self._at_least), min(size.cpus, self._session.budget.cpus)
+        memory, cpus = (
+            max(size.memory_bytes, self._at_least),
+            min(size.cpus, self._session.budget.cpus),
+        )
         return Option(1.0, cpus, memory, declared.gpus, declared.gpu_memory_bytes or 0)
 
     def _check_feasible(self, need: Option) -> None:
@@ -189,7 +194,9 @@ class Job:
 
         def must_stop() -> bool:
             ticket.used_bytes = watch.sample().current_bytes if watch else 0
-            ticket.private_bytes = max(0, ticket.used_bytes - worker.inherited_bytes) + _COPIED_BYTES
+            ticket.private_bytes = (
+                max(0, ticket.used_bytes - worker.inherited_bytes) + _COPIED_BYTES
+            )
             is_late = timeout_s is not None and time.monotonic() - ticket.started > timeout_s
             return is_late or session.must_stop.is_set()
 

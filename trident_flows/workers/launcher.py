@@ -124,7 +124,8 @@ class Launcher:
                 finally:
                     far_data.close()
                     far_status.close()
-                return Worker(*status.receive()[1], data=data, status=status)
+                pid, inherited_bytes = status.receive()[1]
+                return Worker(pid, inherited_bytes, data, status)
             except (EOFError, OSError):
                 data.close()
                 status.close()

@@ -51,9 +51,11 @@ def _referenced_modules(function: Callable[..., Any]) -> set[str]:
 
     class Recorder(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: object) -> Any:
-            if home := _home(value):
+            by_value = super().reducer_override(value)
+            # What is pickled by value needs no import of the module that it came from.
+            if by_value is NotImplemented and (home := _home(value)):
                 found.add(home)
-            return super().reducer_override(value)
+            return by_value
 
     with suppress(Exception):  # Launching reports a task that cannot be pickled.
         Recorder(io.BytesIO()).dump(function)

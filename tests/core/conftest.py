@@ -1,0 +1,59 @@
+import glob
+import os
+import shutil
+import subprocess
+import tempfile
+import uuid
+
+import pytest
+from support import free_port, missing
+
+
+class Postgres:
+    """A private server on loopback."""
+
+    def __init__(self, programs, folder):
+        self._programs, self._folder = programs, folder
+        # PostgreSQL refuses to run as root.
+        self._user = "nobody" if os.geteuid() == 0 else None
+        if self._user:
+            shutil.chown(folder, self._user)
+        self.port = free_port()
+        self._run("initdb", "-D", "data", "-U", "trident", "-A", "trust", "-E", "UTF8", "--no-sync")
+
+    def _run(self, program, *arguments):
+        command = [os.path.join(self._programs, program), *arguments]
+        subprocess.run(
+            command, cwd=self._folder, user=self._user, check=True, stdout=subprocess.DEVNULL
+        )
+
+    def start(self):
+        options = f"-h 127.0.0.1 -p {self.port} -k '' -c fsync=off"
+        self._run("pg_ctl", "-D", "data", "-l", "log", "-o", options, "-w", "start")
+
+    def stop(self):
+        self._run("pg_ctl", "-D", "data", "-m", "fast", "-w", "stop")
+
+    def new_database(self):
+        name = f"test_{uuid.uuid4().hex}"
+        self._run("createdb", "-h", "127.0.0.1", "-p", str(self.port), "-U", "trident", name)
+        return f"postgresql://trident:hunter2@127.0.0.1:{self.port}/{name}"
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    found = sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb")) or [shutil.which("initdb")]
+    if not found[-1]:
+        missing("PostgreSQL")
+    with tempfile.TemporaryDirectory() as folder:
+        server = Postgres(os.path.dirname(os.path.realpath(found[-1])), folder)
+        server.start()
+        yield server
+        server.stop()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def either_store(request, monkeypatch):
+    """Points TRIDENT_DB at an empty store of each kind in turn."""
+    if request.param == "postgres":
+        monkeypatch.setenv("TRIDENT_DB", request.getfixturevalue("postgres").new_database())

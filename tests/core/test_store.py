@@ -1,0 +1,159 @@
+"""The store's contract. Every test runs on SQLite and on PostgreSQL."""
+
+import subprocess
+import sys
+import time
+from dataclasses import fields, replace
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from support import MIB, attempt, history, run_script, trident
+
+from trident_flows.history import schema
+from trident_flows.history.location import locate
+from trident_flows.history.store import Store
+from trident_flows.model.errors import StoreError
+from trident_flows.model.records import Alarm, Attempt, Heartbeat, Run, Status
+
+pytestmark = pytest.mark.usefixtures("either_store")
+
+
+@pytest.fixture
+def store(either_store):
+    with Store(locate()) as opened:
+        yield opened
+
+
+def started(**changes):
+    return attempt(None, Status.RUNNING, ended=None, runtime_s=None, **changes)
+
+
+def test_migrations_build_the_schema_that_the_code_uses(store):
+    with store._database.reading() as connection:
+        context = MigrationContext.configure(
+            connection, opts={"version_table": schema.VERSION_TABLE}
+        )
+        assert compare_metadata(context, schema.metadata) == []
+        assert context.get_current_revision() == schema.HEAD
+    assert {field.name for field in fields(Attempt)} == set(schema.attempts.c.keys())
+
+
+def test_records_come_back_whole(store):
+    record = attempt(
+        task="'; DROP TABLE x; -- \u00e9\U0001f600", input_bytes=2**50, ended=2e9 + 0.123456
+    )
+    run = Run("run", "flow", 1.0, 2.0, [{"items": 3}])
+    store.write([record, run])
+    assert list(store.attempts()) == [record]
+    assert store.task_names() == [record.task]
+    assert store.runs("flow", last=5) == [run]
+
+
+def test_writing_twice_or_out_of_order_changes_nothing(store):
+    start = started()
+    end = replace(start, status=Status.SUCCEEDED, ended=start.started + 1, peak_memory_bytes=5)
+    late = Heartbeat(start.id, start.started + 9, 999, status=Status.LOST)
+    for batch in ([start, end], [start], [late], [end, start], [replace(end, peak_memory_bytes=6)]):
+        store.write(batch)
+        assert list(store.attempts()) == [end]
+
+
+def test_a_presumption_gives_way_to_evidence(store):
+    start = started()
+
+    def after(entry):
+        store.write([entry])
+        [record] = store.attempts()
+        return record.status, record.peak_memory_bytes
+
+    at = start.started
+    assert after(start) == ("running", None)
+    assert after(Heartbeat(start.id, at + 1, 2**40)) == ("running", 2**40)
+    assert after(Heartbeat(start.id, at + 1, status=Status.LOST)) == ("lost", 2**40)
+    assert after(Heartbeat(start.id, at + 2, 7)) == ("running", 2**40)
+    assert after(Heartbeat(start.id, at + 3, status=Status.OOM)) == ("oom", 2**40)
+    end = replace(start, status=Status.SUCCEEDED, ended=at + 4, peak_memory_bytes=8)
+    assert after(end) == ("succeeded", 8)
+
+
+def test_an_attempt_elsewhere_is_lost_when_its_heartbeat_stops(store):
+    now = time.time()
+    near_limit = {"memory_limit_bytes": 100 * MIB, "peak_memory_bytes": 95 * MIB}
+    store.write(
+        [
+            started(started=now - 900, heartbeat=now - 800),
+            started(started=now - 899, heartbeat=now - 800, **near_limit),
+            started(started=now - 898, heartbeat=now - 10),
+        ]
+    )
+    assert [a.status for a in history()] == ["lost", "oom", "running"]
+
+
+def test_queries(store):
+    records = [attempt(), attempt(status=Status.FAILED), attempt(), attempt(task="other")]
+    store.write([*records[::-1], started()])
+    assert store.finished("task") == records[:3]
+    assert store.finished("task", last=2) == records[1:3]
+    assert store.finished("task", since=records[2].ended) == [records[2]]
+    assert store.finished("task", statuses=[Status.FAILED]) == [records[1]]
+    assert list(store.attempts("other", last=1)) == records[3:]
+
+
+def test_adding_is_all_or_nothing(store):
+    def then_fails():
+        yield from (attempt() for _ in range(2500))
+        raise ValueError
+
+    with pytest.raises(ValueError):
+        store.add_new(then_fails())
+    assert list(store.attempts()) == []
+    first, second = attempt(), attempt()
+    assert [store.add_new([first]), store.add_new([first, second])] == [1, 1]
+
+
+def test_a_drift_check_that_missed_a_write_is_not_saved(store):
+    alarm = Alarm("task", "runtime", "up", 1e9, 2e9, 2.0)
+    store.write([attempt()])
+    [stale] = store.unchecked()
+    store.write([attempt()])
+    store.save_check(stale, [alarm])
+    assert store.alarms() == []
+    [fresh] = store.unchecked()
+    store.save_check(fresh, [alarm])
+    assert (store.alarms("task"), list(store.unchecked())) == ([alarm], [])
+
+
+def test_a_newer_store_is_refused_and_tasks_still_run(store, tmp_path):
+    with store._database.writing() as connection:
+        connection.execute(sa.text("UPDATE trident_version SET version_num = '9999'"))
+    with pytest.raises(StoreError, match=r"newer.*Upgrade"):
+        Store(locate())
+    assert "newer" in trident("history", check=False).stderr
+    done = run_script(tmp_path, "print(trident_task(lambda: 42)())")
+    assert done.stdout == "42\n"
+    assert done.stderr.count("is newer than") == 1
+
+
+def test_many_processes_create_and_write_one_store_at_once():
+    code = (
+        "import sys; from trident_flows.history.store import *; import alembic.command\n"
+        "from trident_flows.history.location import locate\n"
+        "print(flush=True); sys.stdin.read(); store = Store(locate())\n"
+        "for n in range(10):\n"
+        "    store.write([Attempt(f'{sys.argv[1]}-{n}', t, Status.FAILED, 1, 2) for t in 'a'])"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    writers = [subprocess.Popen([sys.executable, "-c", code, str(n)], **pipes) for n in range(8)]
+    for writer in writers:
+        writer.stdout.readline()
+    for writer in writers:
+        writer.stdin.close()
+    assert [writer.wait() for writer in writers] == [0] * 8
+    assert len(history()) == 80
+
+
+def test_a_writer_flushes_at_exit(store, tmp_path):
+    run_script(tmp_path, "trident_task(name='once')(lambda: None)()")
+    assert [a.task for a in store.attempts()] == ["once"]

@@ -1,0 +1,45 @@
+"""What the runner's tests share."""
+
+import time
+
+from prefect import flow, task
+from prefect.client.schemas.filters import ArtifactFilter
+from support import MIB
+
+from prefect_blocks import TridentTaskRunner
+from trident_flows import current_grant, trident_task
+
+
+def run(body, **runner):
+    """Run `body` as a flow. Its result is boxed, so that Prefect does not judge states in it."""
+    box = []
+    options = {"memory": "2Gi", "cpus": 4} | runner
+    flow(lambda: box.append(body()), name="test", task_runner=TridentTaskRunner(**options))()
+    return box[0]
+
+
+def eater(name="eat", **options):
+    """A task that holds `mib` for `seconds`, and returns its grant."""
+
+    @task
+    @trident_task(name=name, **{"input_size": lambda mib: mib * MIB} | options)
+    def eat(mib, seconds=0.1):
+        blocks = [b"x" * size for size in [MIB] * mib]
+        time.sleep(seconds)
+        del blocks
+        return current_grant()
+
+    return eat
+
+
+def at_once(attempts, weight=lambda attempt: 1):
+    """The largest total weight of attempts that ran at the same moment."""
+    return max(
+        sum(weight(other) for other in attempts if other.started <= a.started < other.ended)
+        for a in attempts
+    )
+
+
+def artifact_of(client, run_id):
+    [found] = client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [run_id]}))
+    return found.data

@@ -1,0 +1,101 @@
+"""Helpers that tests in every environment share."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from itertools import count
+
+import pytest
+
+from trident_flows.advisor.advisor import Advisor
+from trident_flows.history.location import locate
+from trident_flows.model.records import Attempt, Status
+
+MIB = 2**20
+GIB = 2**30
+_ids = count()
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
+
+
+def missing(program):
+    """Skip a test that needs a server program. In CI, where .ci/run installs it, fail."""
+    if os.environ.get("CI"):
+        pytest.fail(f"{program} is not installed, but CI must have it")
+    pytest.skip(f"{program} is not installed")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return result
+
+
+def write_script(folder, source, name="script.py"):
+    path = folder / name
+    path.write_text("from trident_flows import *\nMIB = 2**20\n" + textwrap.dedent(source))
+    return path
+
+
+def run_script(folder, source, check=True, **options):
+    command = [sys.executable, str(write_script(folder, source))]
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def start_script(folder, source, **options):
+    """Start a script, and wait for its first line of output."""
+    command = [sys.executable, "-u", str(write_script(folder, source))]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
+    process.first_line = process.stdout.readline().strip()
+    return process
+
+
+def trident(*arguments, check=True):
+    command = [sys.executable, "-m", "trident_flows", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert not check or done.returncode == 0, done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def trident_json(*arguments):
+    return json.loads(trident(*arguments, "--format", "json").stdout)
+
+
+def history(task=None):
+    with Advisor(locate()) as advisor:
+        return list(advisor.store.attempts(task))
+
+
+def summary(task, input_bytes=None):
+    with Advisor(locate()) as advisor:
+        return advisor.summary(task, input_bytes)
+
+
+def attempt(peak_mib=100, status=Status.SUCCEEDED, **fields):
+    """A finished attempt, later than every one made before it."""
+    number = next(_ids)
+    defaults = {
+        "id": f"attempt-{number:08}",
+        "task": "task",
+        "started": 1e9 + 100.0 * number,
+        "ended": 1e9 + 100.0 * number + 10,
+        "runtime_s": 10.0,
+        "fingerprint": "v1",
+        "peak_memory_bytes": peak_mib and int(peak_mib * MIB),
+    }
+    return Attempt(status=status, **(defaults | fields))

@@ -1,0 +1,3 @@
+from trident_flows.cli import main
+
+main()

@@ -1,0 +1,84 @@
+"""Commands that list or add stored records: history, drift and import."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import fields
+from pathlib import Path
+
+from trident_flows.advisor.advisor import Advisor
+from trident_flows.cli.output import Column, Format, moment, number, print_json, print_rows, say
+from trident_flows.history.importers.trident_csv import read_attempts
+from trident_flows.model.records import Alarm, Attempt
+from trident_flows.model.units import format_memory
+from trident_flows.profiling.fingerprint import fingerprint_text
+
+TABLE_ROWS = 100
+_INTERNAL = ("process", "heartbeat")
+
+_HISTORY_COLUMNS = [
+    Column("Started", "started", moment),
+    Column("Task", "task"),
+    Column("Status", "status"),
+    Column("Peak", "peak_memory_bytes", format_memory),
+    Column("Granted", "granted_memory_bytes", format_memory),
+    Column("Input", "input_bytes", format_memory),
+    Column("Time s", "runtime_s", number),
+    Column("CPU s", "cpu_seconds", number),
+    Column("Shared", "shared_process", lambda shared: "yes" if shared else ""),
+]
+_DRIFT_COLUMNS = [
+    Column("Task", "task"),
+    Column("Metric", "metric"),
+    Column("Direction", "direction"),
+    Column("Change", "ratio", lambda ratio: f"{ratio - 1:+.0%}"),
+    Column("Started", "started", moment),
+    Column("Detected", "detected", moment),
+]
+
+
+def history(advisor: Advisor, task: str | None, last: int | None, form: Format) -> None:
+    _note_if_unknown(advisor, task)
+    keys = [field.name for field in fields(Attempt) if field.name not in _INTERNAL]
+    attempts = advisor.store.attempts(task, last)
+    if form is Format.TABLE and last is None:
+        newest = list(advisor.store.attempts(task, TABLE_ROWS + 1))
+        if len(newest) > TABLE_ROWS:
+            say(f"The newest {TABLE_ROWS} attempts; use --last or --format for more.", "dim")
+        attempts = iter(newest[-TABLE_ROWS:])
+    rows = ({key: getattr(attempt, key) for key in keys} for attempt in attempts)
+    print_rows(rows, keys, _HISTORY_COLUMNS, form, f"No attempts in {advisor.store.location}.")
+
+
+def drift(advisor: Advisor, task: str | None, form: Format) -> None:
+    _note_if_unknown(advisor, task)
+    keys = [field.name for field in fields(Alarm)]
+    print_rows(map(vars, advisor.alarms(task)), keys, _DRIFT_COLUMNS, form, "No drift found.")
+
+
+def import_files(advisor: Advisor, files: list[Path], form: Format) -> None:
+    read = 0
+    tasks: set[str] = set()
+
+    def attempts() -> Iterator[Attempt]:
+        nonlocal read
+        for path in files:
+            for attempt in read_attempts(path, fingerprint_text):
+                read += 1
+                tasks.add(attempt.task)
+                yield attempt
+
+    added = advisor.store.add_new(attempts())
+    advisor.check_drift(tasks)
+    result = {"rows": read, "added": added, "already_known": read - added, "tasks": len(tasks)}
+    if form is Format.JSON:
+        print_json(result)
+    elif form is Format.CSV:
+        print_rows([result], list(result), [], form)
+    else:
+        say(f"Added {added} attempt(s) of {len(tasks)} task(s); {read - added} were already known.")
+
+
+def _note_if_unknown(advisor: Advisor, task: str | None) -> None:
+    """An empty list is a true answer, but a misspelt name deserves a word."""
+    if task is not None and task not in advisor.store.task_names():
+        print(f"trident: {advisor.describe_unknown(task)}", file=sys.stderr)

@@ -1,0 +1,117 @@
+"""Commands about sizes: status, recommend and explain."""
+
+from typing import Any
+
+from trident_flows.advisor.advisor import Advisor, Summary
+from trident_flows.cli.output import Column, Format, moment, number, print_json, print_rows, say
+from trident_flows.model.units import format_memory
+
+_STATUS_COLUMNS = [
+    Column("Task", "task"),
+    Column("Declared", "declared_memory_bytes", format_memory),
+    Column("Used", "used_memory_bytes", format_memory),
+    Column("Recommended", "recommended_memory_bytes", format_memory),
+    Column("CPUs", "recommended_cpus", number),
+    Column("Samples", "samples", number),
+    Column("OOMs", "ooms", number),
+    Column("Note", "note"),
+]
+
+
+def status(advisor: Advisor, form: Format) -> None:
+    rows = (_status_row(advisor.summary(task)) for task in advisor.store.task_names())
+    empty = f"No tasks in {advisor.store.location} yet. Run one that has @trident_task."
+    print_rows(rows, [column.key for column in _STATUS_COLUMNS], _STATUS_COLUMNS, form, empty)
+
+
+def _status_row(summary: Summary) -> dict[str, Any]:
+    advice, alarms = summary.recommendation, summary.evidence.alarms
+    notes = [] if advice.basis in ("fingerprint", "task") else ["not enough data"]
+    if summary.latest.shared_process and summary.used_bytes is None:
+        notes = ["shares its process"]
+    if alarms:
+        notes.append(f"{alarms[-1].metric} drifted {alarms[-1].direction}")
+    return {
+        "task": summary.task,
+        "declared_memory_bytes": summary.declared.memory_bytes,
+        "used_memory_bytes": summary.used_bytes,
+        "recommended_memory_bytes": advice.memory_bytes,
+        "recommended_cpus": advice.cpus,
+        "samples": advice.samples,
+        "ooms": summary.ooms,
+        "note": "; ".join(notes),
+    }
+
+
+def recommend(summary: Summary, form: Format) -> None:
+    advice = summary.recommendation
+    if form is Format.TABLE:
+        say(
+            f"{advice.task}: memory {format_memory(advice.memory_bytes)}, cpus {advice.cpus:g}",
+            "bold",
+        )
+        for reason in advice.reasons:
+            say(f"  - {reason}")
+    else:
+        _print_one(vars(advice), form)
+
+
+def explain(summary: Summary, form: Format) -> None:
+    facts = _facts(summary)
+    if form is not Format.TABLE:
+        _print_one(facts, form)
+        return
+    for title, text in _evidence_lines(summary, facts):
+        say(f"{title:<11}{text}")
+    say()
+    recommend(summary, form)
+
+
+def _facts(summary: Summary) -> dict[str, Any]:
+    counted = [attempt for attempt in summary.evidence.fresh() if attempt.has_own_peak]
+    peaks = sorted(attempt.peak_memory_bytes or 0 for attempt in counted)
+    inputs = [attempt.input_bytes for attempt in counted if attempt.input_bytes is not None]
+    return vars(summary.recommendation) | {
+        "fingerprint": summary.latest.fingerprint,
+        "declared_memory_bytes": summary.declared.memory_bytes,
+        "max_memory_bytes": summary.declared.max_memory_bytes,
+        "last_granted_memory_bytes": summary.latest.granted_memory_bytes,
+        "lowest_peak_bytes": min(peaks, default=None),
+        "median_peak_bytes": peaks[len(peaks) // 2] if peaks else None,
+        "highest_peak_bytes": summary.used_bytes,
+        "smallest_input_bytes": min(inputs, default=None),
+        "largest_input_bytes": max(inputs, default=None),
+        "sampled_peaks": sum(attempt.peak_method == "sampled" for attempt in counted),
+        "ooms": summary.ooms,
+        "drift": [f"{a.describe()}, from {moment(a.started)}" for a in summary.evidence.alarms],
+    }
+
+
+def _evidence_lines(summary: Summary, facts: dict[str, Any]) -> list[tuple[str, str]]:
+    def size(key: str, otherwise: str = "") -> str:
+        return otherwise if facts[key] is None else format_memory(facts[key])
+
+    latest = summary.latest
+    declared, most = size("declared_memory_bytes", "unset"), size("max_memory_bytes", "unset")
+    granted = size("last_granted_memory_bytes", "nothing by Trident")
+    lines = [
+        ("Task", f"{summary.task}, code {latest.fingerprint or 'unknown'}"),
+        ("Declared", f"memory {declared}, max_memory {most}"),
+        ("Last run", f"{moment(latest.time)}, {latest.status}, granted {granted}"),
+    ]
+    if facts["highest_peak_bytes"] is not None:
+        span = f"{size('lowest_peak_bytes')} to {size('highest_peak_bytes')}"
+        lines.append(("Peaks", f"{span}, median {size('median_peak_bytes')}"))
+    if facts["sampled_peaks"]:
+        lines.append(("", f"{facts['sampled_peaks']} were only sampled and may miss a short spike"))
+    if facts["largest_input_bytes"] is not None:
+        lines.append(("Inputs", f"{size('smallest_input_bytes')} to {size('largest_input_bytes')}"))
+    lines.append(("OOMs", str(facts["ooms"])))
+    return lines + [("Drift", text) for text in facts["drift"] or ["none found"]]
+
+
+def _print_one(row: dict[str, Any], form: Format) -> None:
+    if form is Format.JSON:
+        print_json(row)
+    else:
+        print_rows([row], list(row), [], form)

@@ -1,0 +1,141 @@
+"""Numbers and times as people and spreadsheets write them.
+
+`1,234` and `01/02/2024` can each be read two ways. The rest of the file decides which; if it
+does not, the cell is refused. Every function here raises `ValueError` with the cause.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from dateutil import parser as dates
+
+from trident_flows.model.units import MAX_BYTES, parse_memory
+
+EMPTY = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "<na>"})
+# Later than the year 5000 in seconds, so it is in milliseconds.
+_MILLISECONDS_FROM = 1e11
+
+_SPACING = re.compile(r"(?<=\d)[ '\u2019_\xa0\u202f\u2009](?=\d{3}(?!\d))")
+_NUMBER = re.compile(r"\+?([\d.,]*\d[.,]?)([eE][+-]?\d{1,2})?", re.ASCII)
+_TWO_WAYS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_GROUPED = re.compile(r"\d{1,3}(?:([.,])\d{2,3})*?(?:[.,]\d{3})")
+_DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2(?:\d{4}|\d{2})(?!\d)")
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """`None` where the file has not shown which it uses."""
+
+    decimal_mark: str | None = None
+    day_first: bool | None = None
+
+    @staticmethod
+    def infer(numbers: Iterable[str], times: Iterable[str]) -> "Conventions":
+        times = list(times)
+        marks = {_decimal_mark(text) for text in [*numbers, *times]} - {None}
+        orders = {_day_first(text) for text in times} - {None}
+        return Conventions(
+            marks.pop() if len(marks) == 1 else None, orders.pop() if len(orders) == 1 else None
+        )
+
+    def number(self, text: str) -> float:
+        """Zero or more."""
+        match = _NUMBER.fullmatch(_SPACING.sub("", text))
+        if not match:
+            raise ValueError(
+                "is negative" if re.match(r"[-\u2212]\s?\d", text) else "is not a number"
+            )
+        digits, exponent = match[1], match[2] or ""
+        mark = _decimal_mark(text)
+        if _TWO_WAYS.fullmatch(digits) and not exponent:
+            mark = self.decimal_mark or ("." if "." in digits else None)
+            if mark is None:
+                plain, decimal = digits.replace(",", ""), digits.replace(",", ".")
+                raise ValueError(f"is ambiguous; write {plain} or {decimal}")
+        whole, _, fraction = digits.partition(mark or ".")
+        if not (whole.isdigit() or not whole or _GROUPED.fullmatch(whole)):
+            raise ValueError("is not a number")
+        try:
+            value = float(f"{re.sub('[.,]', '', whole)}.{fraction}{exponent}")
+        except ValueError:
+            raise ValueError("is not a number") from None
+        if value > MAX_BYTES:
+            raise ValueError("is too large")
+        return value
+
+    def size(self, text: str) -> int:
+        """Bytes, or a quantity such as `1.5 GiB`."""
+        if text.isdigit() and len(text) < 19:
+            return int(text)
+        if match := re.fullmatch(r"(.*\d)\s*([A-Za-z]{1,3})", text):
+            number = self.number(match[1])
+            return (
+                parse_memory(f"{number:.9f}".rstrip("0").rstrip(".") + match[2], "it")
+                if number
+                else 0
+            )
+        if _TWO_WAYS.fullmatch(text):  # Nobody writes thousandths of a byte.
+            return int(re.sub("[.,]", "", text))
+        return round(self.number(text))
+
+    def time(self, text: str) -> float:
+        """Epoch seconds. A date with no zone is in UTC."""
+        if match := _NUMBER.fullmatch(_SPACING.sub("", text)):
+            if match[2] and sum(map(str.isdigit, match[1])) < 10:
+                raise ValueError("has been rounded by a spreadsheet; save it with all its digits")
+            if not _DAY_AND_MONTH.fullmatch(text):
+                seconds = self.number(text)
+                seconds = seconds / 1000 if seconds >= _MILLISECONDS_FROM else seconds
+                if seconds >= _MILLISECONDS_FROM:
+                    raise ValueError("is too large for epoch seconds or milliseconds")
+                return seconds
+        moment = self._date(text)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+    def _date(self, text: str) -> datetime:
+        match = _DAY_AND_MONTH.match(text)
+        day_first = _day_first(text)
+        if match and day_first is None:
+            day_first = self.day_first
+            if day_first is None and int(match[1]) != int(match[3]):
+                raise ValueError("could be day/month or month/day; write it as YYYY-MM-DD")
+
+        def zone(name: str | None, offset: int | None) -> int | None:
+            if name and offset is None:
+                raise ValueError(f"unknown zone {name}")
+            return offset
+
+        try:
+            # Two defaults show up any part of the date that the text leaves out.
+            first, second = (
+                dates.parse(
+                    text, default=datetime(year, n, n), dayfirst=bool(day_first), tzinfos=zone
+                )
+                for year, n in ((2000, 1), (2004, 3))
+            )
+            if first == second:
+                return first
+        except (ValueError, OverflowError):
+            pass
+        raise ValueError("is not a time; use epoch seconds, or a date like 2024-05-31T12:00:00Z")
+
+
+def _decimal_mark(text: str) -> str | None:
+    """The decimal mark that this number alone proves the file to use."""
+    match = _NUMBER.fullmatch(_SPACING.sub("", text))
+    marks = [c for c in match[1] if c in ".,"] if match else []
+    if not match or not marks or _DAY_AND_MONTH.fullmatch(text):
+        return None
+    if _TWO_WAYS.fullmatch(match[1]) and not match[2]:
+        return None
+    return marks[-1] if marks.count(marks[-1]) == 1 else {".": ",", ",": "."}[marks[-1]]
+
+
+def _day_first(text: str) -> bool | None:
+    if not (match := _DAY_AND_MONTH.match(text)):
+        return None
+    if int(match[1]) > 12 or match[2] == ".":
+        return True
+    return False if int(match[3]) > 12 else None
