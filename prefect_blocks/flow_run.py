@@ -11,7 +11,7 @@ from typing import Any
 from uuid import UUID
 
 from prefect.client.schemas.objects import State
-from prefect.context import FlowRunContext, SyncClientContext
+from prefect.context import FlowRunContext, SyncClientContext, TagsContext
 from prefect.futures import PrefectConcurrentFuture
 from prefect.states import Cancelled
 from prefect.tasks import Task
@@ -165,6 +165,7 @@ class FlowRun:
 
     def _leave_line(self, submission: _Submission) -> None:
         name = submission.spec.declared.task
+        self.session.dispatcher.stop_expecting(submission.order)
         with self._changed:
             if submission.is_in_line:
                 submission.is_in_line = False
@@ -172,6 +173,9 @@ class FlowRun:
                 self._advance(name)
 
     def _start(self, submission: _Submission) -> None:
+        # A tagged task may first wait long for a concurrency slot.
+        if not (submission.task.tags or submission.context.run(TagsContext.get).current_tags):
+            self.session.dispatcher.expect(submission.order)
         arguments = (self._run, submission)
         threading.Thread(target=submission.context.run, args=arguments, daemon=True).start()
 

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from prefect.context import FlowRunContext
 from prefect.futures import PrefectConcurrentFuture, PrefectFuture
@@ -11,12 +11,14 @@ from prefect.settings import get_current_settings
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 from prefect.tasks import Task
 
-from prefect_blocks.flow_run import FlowRun
 from trident_flows.history.location import locate
 from trident_flows.model.errors import SettingError, warn_once
 from trident_flows.settings import Mode, resolve_mode
 from trident_flows.workers.budget import BudgetRequest
 from trident_flows.workers.launcher import Launcher
+
+if TYPE_CHECKING:
+    from prefect_blocks.flow_run import FlowRun
 
 
 class TridentTaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
@@ -116,6 +118,9 @@ class TridentTaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
         with self._lock:
             # Not in __enter__, because Prefect enters the runner before the run's context.
             if self._run is None:
+                # Imported late, so that workers load neither NumPy nor SQLAlchemy.
+                from prefect_blocks.flow_run import FlowRun
+
                 match_limits = self._arguments["limits"] == "match"
                 budget = self._budget.resolve()
                 self._run = FlowRun(self._launcher, budget, self._store, self._mode, match_limits)

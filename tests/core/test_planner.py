@@ -3,7 +3,7 @@ import random
 import sys
 
 import pytest
-from support import GIB
+from support import GIB, run_script
 
 from trident_flows import InfeasiblePlanError, SettingError
 from trident_flows.planning.planner import plan
@@ -225,3 +225,17 @@ def test_without_the_solver_the_plan_is_greedy_and_says_so(monkeypatch, failure)
     assert "greedy" in solved.notes[0]
     assert best.items_per_second >= solved.items_per_second > 0.5 * best.items_per_second
     assert_placed(solved, stages, pools)
+
+
+def test_ctrl_c_still_works_after_a_solve(tmp_path):
+    source = """
+        import os, signal, time
+        from trident_flows.planning.planner import plan
+        from trident_flows.planning.problem import Option, Pool, Stage
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        stages = [Stage(name, {"p": Option(len(name), 1, MIB)}) for name in ("a", "bb")]
+        plan(stages, [Pool("p", 1, 8, 99 * MIB)])
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(5)
+    """
+    assert "KeyboardInterrupt" in run_script(tmp_path, source, check=False).stderr

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import GIB, MIB, attempt
 
-from trident_flows.model.records import Declaration, Status
+from trident_flows.model.records import Bounds, Declaration, Status
 from trident_flows.sizing.duration import Timer
-from trident_flows.sizing.policy import Bounds, Sizer, retry_size
+from trident_flows.sizing.policy import Sizer, retry_size
 
 
 def advise(history, input_mib=None, code="v1", stale_before=None, **declared):

@@ -62,7 +62,9 @@ def test_a_flow_timeout_stops_a_task_that_will_not_stop():
 
     @flow(task_runner=TridentTaskRunner(memory="1Gi"), timeout_seconds=6)
     def main():
-        stubborn.submit().wait()
+        future = stubborn.submit()
+        for _ in range(100):  # Under pytest's own alarm, Prefect cannot interrupt a long wait.
+            future.wait(0.2)
 
     with pytest.raises(TimeoutError):
         main()

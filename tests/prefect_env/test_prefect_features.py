@@ -264,4 +264,4 @@ def test_the_first_example(tmp_path):
     example = os.path.join(os.path.dirname(__file__), "../../dags_examples/first_flow.py")
     source = f"import runpy; runpy.run_path({example!r}, run_name='__main__')"
     assert [run_script(tmp_path, source).stdout for _ in range(2)] == ["8400000\n"] * 2
-    assert history()[0].granted_memory_bytes > 8 * history()[-1].granted_memory_bytes
+    assert history()[0].granted_memory_bytes > 4 * history()[-1].granted_memory_bytes

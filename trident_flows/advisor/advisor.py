@@ -10,8 +10,8 @@ from trident_flows.drift.series import PEAK_MEMORY
 from trident_flows.history.location import Location
 from trident_flows.history.store import Store
 from trident_flows.model.errors import TridentError
-from trident_flows.model.records import Alarm, Attempt, Declaration, Recommendation, Status
-from trident_flows.sizing.policy import Bounds, Sizer
+from trident_flows.model.records import Alarm, Attempt, Bounds, Declaration, Recommendation, Status
+from trident_flows.sizing.policy import Sizer
 
 # Sizing reads this many of a task's latest successes and OOMs, however long its history.
 WINDOW = 1000

@@ -9,9 +9,17 @@ from trident_flows.advisor.advisor import WINDOW, Advisor, Evidence
 from trident_flows.advisor.recorder import recorder_for, warn_spooled
 from trident_flows.history.location import Location
 from trident_flows.model.errors import StoreError, warn_once
-from trident_flows.model.records import Alarm, Attempt, Declaration, Recommendation, Run, Status
+from trident_flows.model.records import (
+    Alarm,
+    Attempt,
+    Bounds,
+    Declaration,
+    Recommendation,
+    Run,
+    Status,
+)
 from trident_flows.sizing.duration import Duration, Timer
-from trident_flows.sizing.policy import Bounds, Sizer
+from trident_flows.sizing.policy import Sizer
 
 T = TypeVar("T")
 

@@ -57,6 +57,13 @@ class RunPlan:
         self.revisions.append(Revision(reason, by_name, solved))
         return self.revisions[-1]
 
+    def covers(self, task: str, items: int) -> bool:
+        """False if the task is unplanned, or has few replicas only because it had few items."""
+        known = self._demands.get(task)
+        return known is not None and (
+            items <= known.items or self.replicas.get(task, 0) < known.items
+        )
+
     def outdated_by(self, live: Sequence[Demand], is_contended: bool) -> str | None:
         """What is new about the tasks now ready or running, if it calls for another plan."""
         for demand in live:

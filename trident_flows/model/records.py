@@ -31,6 +31,14 @@ class Declaration:
 
 
 @dataclass(frozen=True)
+class Bounds:
+    """What the place of launch allows, and what it gives a task that declares nothing."""
+
+    ceiling_bytes: int | None = None
+    default_bytes: int = 512 * 2**20
+
+
+@dataclass(frozen=True)
 class Grant:
     """The resources that an attempt may use.
 

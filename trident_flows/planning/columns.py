@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from trident_flows.planning.group import Group, shares
-from trident_flows.planning.milp import Program, new_model, optimise
+from trident_flows.planning.milp import Program
 from trident_flows.planning.node import Node
 from trident_flows.planning.packing import Pattern
 from trident_flows.planning.problem import Layout, Option, Pool
+from trident_flows.planning.solver import new_model, optimise
 
 MAX_ROUNDS = 25
 # How many of a pool's best patterns go on to the integer program.

@@ -14,19 +14,12 @@ from trident_flows.planning.group import Counts, Group, contribution, cost, most
 from trident_flows.planning.node import Node
 from trident_flows.planning.packing import Pattern
 from trident_flows.planning.problem import Layout, Pool, Stage
+from trident_flows.planning.solver import MAX_NODES, SolverError, new_model, optimise
 
-# The search is bounded by its size, so that a busy machine gives the same plan. The clock is
-# only a backstop.
-MAX_NODES = 60
 # Maximising speed directly bounds weakly, so it only gives the search its start.
 FIRST_NODES = 2
-MAX_SECONDS = 5.0
 # With no more variables than this, no gap is accepted.
 SOLVED_EXACTLY = 10
-
-
-class SolverError(Exception):
-    """The solver is missing or broke. The message is for the user."""
 
 
 @dataclass(frozen=True)
@@ -37,31 +30,6 @@ class Answer:
     layouts: list[Layout]
     # The best that the objective can be, or `None` if no solution exists.
     bound: float | None
-
-
-def new_model() -> tuple[Any, Any]:
-    """The `mip` module, and an empty model."""
-    try:
-        import mip
-
-        model = mip.Model(solver_name="CBC")
-    except ImportError as error:
-        message = "Python-MIP is not installed (it comes with Trident's 'plan' extra)"
-        raise SolverError(message) from error
-    except Exception as error:
-        raise SolverError(f"the solver did not load: {error!r}") from error
-    model.verbose, model.threads = 0, 1
-    # On models this small, CBC's preparations cost more than the search that they save.
-    model.preprocess, model.pump_passes, model.cut_passes = 0, 0, 1
-    return mip, model
-
-
-def optimise(model: Any, max_nodes: int = MAX_NODES) -> str:
-    """The name of the solver's status."""
-    try:
-        return str(model.optimize(max_seconds=MAX_SECONDS, max_nodes=max_nodes).name)
-    except Exception as error:
-        raise SolverError(f"the solver failed: {error!r}") from error
 
 
 class Program:

@@ -8,7 +8,6 @@ from trident_flows.planning import dag
 from trident_flows.planning.diagnosis import explain_infeasible
 from trident_flows.planning.greedy import greedy_plan
 from trident_flows.planning.group import Counts, Group, rate
-from trident_flows.planning.milp import SolverError
 from trident_flows.planning.packing import counts_of
 from trident_flows.planning.problem import (
     Overlap,
@@ -20,6 +19,7 @@ from trident_flows.planning.problem import (
     misfit,
 )
 from trident_flows.planning.search import Solution, solve_group
+from trident_flows.planning.solver import SolverError
 
 
 def plan(stages: Sequence[Stage], pools: Sequence[Pool]) -> Plan:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from trident_flows.planning.columns import useful_patterns
 from trident_flows.planning.greedy import greedy_plan
 from trident_flows.planning.group import Counts, Group
-from trident_flows.planning.milp import Answer, Program, SolverError
+from trident_flows.planning.milp import Answer, Program
 from trident_flows.planning.packing import Pattern, counts_of, full_patterns, place, thinned
 from trident_flows.planning.problem import Layout
+from trident_flows.planning.solver import SolverError
 
 GOOD_GAP = 0.005
 MAX_STEPS = 8

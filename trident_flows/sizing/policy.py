@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trident_flows.model.records import Attempt, Declaration, Recommendation, Status
+from trident_flows.model.records import Attempt, Bounds, Declaration, Recommendation, Status
 from trident_flows.model.units import MIB, format_memory, round_up_mib
 from trident_flows.sizing.cpu import recommend_cpus
 from trident_flows.sizing.memory import Envelope, Estimate
 
 MIN_SAMPLES = 3
 MIN_BYTES = 32 * MIB
-DEFAULT_BYTES = 512 * MIB
 # Peaks of the code before an edit are evidence, but weaker.
 EDIT_MARGIN = 1.15
 RETRY_GROWTH = 2.0
@@ -18,14 +17,6 @@ RETRY_GROWTH = 2.0
 # many successes on inputs as large have spoken for themselves.
 OOM_MARGIN = 1.25
 OOM_OUTLIVED_AFTER = 50
-
-
-@dataclass(frozen=True)
-class Bounds:
-    """What the place of launch allows, and what it gives a task that declares nothing."""
-
-    ceiling_bytes: int | None = None
-    default_bytes: int = DEFAULT_BYTES
 
 
 @dataclass(frozen=True)

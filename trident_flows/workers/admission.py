@@ -11,6 +11,9 @@ from trident_flows.planning.problem import Option, Pool
 from trident_flows.sizing.duration import Duration
 from trident_flows.sizing.policy import MIN_BYTES
 
+# Time for the flow to submit the tasks that a plan has kept room for.
+LEND_AFTER_S = 0.5
+
 
 @dataclass(eq=False)
 class Ticket:
@@ -24,6 +27,7 @@ class Ticket:
     # How many tasks it is nested in.
     depth: int = 0
     is_retry: bool = False
+    queued: float = -math.inf
     started: float = 0.0
     devices: list[int] = field(default_factory=list)
     # Memory in use, and the part of it that no other process shares.
@@ -64,7 +68,8 @@ def admit(
         elif round_.offer(ticket):
             counts[ticket.task] += 1
     for ticket in beyond_plan:
-        round_.offer(ticket)
+        if now >= ticket.queued + LEND_AFTER_S:
+            round_.offer(ticket)
     return round_.running[len(running) :]
 
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trident_flows.model.errors import SettingError, warn_once
+from trident_flows.model.records import Bounds
 from trident_flows.model.units import MIB, format_memory, parse_cpus, parse_request
 from trident_flows.planning.problem import Pool
 from trident_flows.profiling import gpu
 from trident_flows.profiling.cgroup import available_cpus, available_memory, own_cgroup
-from trident_flows.sizing.policy import DEFAULT_BYTES, Bounds
 from trident_flows.task.scope import applied_grant
 
 # Left out of a default budget for the warm templates, the monitor, and the flow's own growth.
@@ -29,7 +29,9 @@ class Budget:
 
     def bounds(self) -> Bounds:
         """A task that declares nothing starts with one core's share, within reason."""
-        share = min(max(self.memory_bytes / self.cpus, DEFAULT_BYTES / 4), DEFAULT_BYTES)
+        share = min(
+            max(self.memory_bytes / self.cpus, Bounds.default_bytes / 4), Bounds.default_bytes
+        )
         return Bounds(self.memory_bytes, int(min(share, self.memory_bytes)) // MIB * MIB)
 
 

@@ -1,5 +1,6 @@
 """Makes threads wait their turn at the budget. `admission` decides; this does the waiting."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -9,6 +10,8 @@ from trident_flows.model.units import format_memory
 from trident_flows.planning.problem import Pool
 from trident_flows.workers import admission
 from trident_flows.workers.admission import Ticket
+
+PLACE_HELD_S = 2.0
 
 
 class RunStoppedError(TridentError):
@@ -23,13 +26,26 @@ class Dispatcher:
         self.waiting: dict[Ticket, threading.Event] = {}
         self.running: list[Ticket] = []
         self._is_refused: Callable[[Ticket], bool] = lambda ticket: False
+        self._expected: dict[int, float] = {}
         self.most_reserved_bytes = 0
         self.most_running: dict[str, int] = {}
+
+    def expect(self, order: int) -> None:
+        """Hold this place in line for a moment, so that racing threads keep their order."""
+        with self.lock:
+            self._expected[order] = time.monotonic() + PLACE_HELD_S
+
+    def stop_expecting(self, order: int) -> None:
+        with self.lock:
+            if self._expected.pop(order, None):
+                self.dispatch()
 
     def acquire(self, ticket: Ticket) -> None:
         """Return once the ticket's resources are reserved."""
         turn = threading.Event()
         with self.lock:
+            ticket.queued = time.monotonic()
+            self._expected.pop(ticket.order, None)
             self.waiting[ticket] = turn
             self.dispatch()
         turn.wait()
@@ -60,9 +76,9 @@ class Dispatcher:
             for ticket in [ticket for ticket in self.waiting if self._is_refused(ticket)]:
                 self.waiting.pop(ticket).set()
             now = time.monotonic()
-            for ticket in admission.admit(
-                self.waiting, self.running, self._pool, self._replicas(), now
-            ):
+            held = min((o for o, until in self._expected.items() if until > now), default=math.inf)
+            line = [ticket for ticket in self.waiting if ticket.order < held or ticket.depth]
+            for ticket in admission.admit(line, self.running, self._pool, self._replicas(), now):
                 self._start(ticket)
                 reserved = sum(other.need.memory_bytes for other in self.running)
                 self.most_reserved_bytes = max(self.most_reserved_bytes, reserved)

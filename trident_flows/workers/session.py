@@ -126,8 +126,8 @@ class Session:
         )
 
     def replan(self, arriving: Ticket | None = None) -> None:
-        """Plan again if there is reason to. A new task's first ticket waits for this."""
-        if arriving and arriving.task in self.plan.replicas:
+        """Plan again if there is reason to. A ticket that the plan has no room for waits."""
+        if arriving and self.plan.covers(arriving.task, self.ledger.tasks[arriving.task].open):
             return
         with self._plan_lock:
             with self.dispatcher.lock:

@@ -1,0 +1,86 @@
+"""Time and quality of the planner on seeded 17-stage pipelines, beside the greedy fallback."""
+
+import random
+import statistics
+import time
+
+from trident_flows.planning.greedy import greedy_plan
+from trident_flows.planning.group import Group
+from trident_flows.planning.packing import counts_of
+from trident_flows.planning.planner import plan
+from trident_flows.planning.problem import Option, Pool, Stage
+
+GIB = 2**30
+SEEDS = 30
+# name: (cores, GiB) that a replica may need
+SIZES = {"small": ([1, 1, 2, 4], [1, 2, 4, 8]), "bulky": ([2, 3, 5, 7], [5, 9, 14, 22])}
+CASES = [
+    ("one pool, streaming", "small", False),
+    ("two pools, streaming", "small", False),
+    ("two pools, with barriers", "small", True),
+    ("two pools, streaming, bulky replicas", "bulky", False),
+]
+
+
+def pipeline(seed, nodes, name, sizes, has_barriers):
+    """Every fourth stage uses a share of a GPU; half of those can fall back on cores, slowly."""
+    r = random.Random(seed)
+    pools = [Pool("gpu", nodes, 64, 512 * GIB, 8, 80 * GIB)]
+    if name.startswith("two"):
+        pools = [
+            Pool("cpu", nodes * 3 // 4, 16, 64 * GIB),
+            Pool("gpu", nodes // 4, 32, 256 * GIB, 4, 80 * GIB),
+        ]
+    stages = []
+    for index in range(17):
+        cpus, memory = r.choice(SIZES[sizes][0]), r.choice(SIZES[sizes][1]) * GIB
+        seconds = r.uniform(0.02, 1)
+        options = {pool.name: Option(seconds * r.uniform(0.8, 1.2), cpus, memory) for pool in pools}
+        if index % 4 == 3:
+            share, gpu_memory = r.choice([0.25, 0.5, 1]), r.choice([8, 16, 30]) * GIB
+            options["gpu"] = Option(seconds / 4, cpus, memory, share, gpu_memory)
+            if options.pop("cpu", None) and r.random() < 0.5:
+                options["cpu"] = Option(seconds * 10, cpus, memory)
+        # With barriers, the stages run three at a time.
+        phase = index // 3 * 3
+        after = tuple(f"s{i}" for i in range(max(0, phase - 3), phase) if has_barriers)
+        stages.append(Stage(f"s{index}", options, 1000 * nodes if has_barriers else None, after))
+    return stages, pools
+
+
+def greedy_speed(stages, pools):
+    phases = [[s for s in stages if s.after == after] for after in {s.after for s in stages}]
+    groups = [Group(phase, {pool.name: pool for pool in pools}) for phase in phases]
+    speeds = [group.speed(counts_of(greedy_plan(group) or [])) for group in groups]
+    return all(speeds) and (stages[0].items or 1) / sum(1 / speed for speed in speeds)
+
+
+def main():
+    started = time.perf_counter()
+    plan(*pipeline(0, 8, *CASES[0]))
+    print(
+        f"The first plan, which loads the solver: {1000 * (time.perf_counter() - started):.0f} ms"
+    )
+    print("Targets: under 200 ms on 8 nodes, under 1000 ms on 1,000, within 1% of the bound.")
+    print(
+        f"{'':38}{'nodes':>6}{'ms median':>10}{'max':>6}{'gap median':>11}{'max':>7}{'<=1%':>7}{'greedy':>8}"
+    )
+    for case in CASES:
+        for nodes in (8, 1000):
+            times, gaps, shares = [], [], []
+            for seed in range(100, 100 + SEEDS):
+                stages, pools = pipeline(seed, nodes, *case)
+                started = time.perf_counter()
+                solved = plan(stages, pools)
+                times.append(1000 * (time.perf_counter() - started))
+                gaps.append(solved.gap)
+                shares.append(greedy_speed(stages, pools) / solved.items_per_second)
+            print(
+                f"{case[0]:38}{nodes:6}{statistics.median(times):10.0f}{max(times):6.0f}"
+                f"{statistics.median(gaps):11.1%}{max(gaps):7.1%}"
+                f"{sum(gap <= 0.01 for gap in gaps):4}/{SEEDS}{statistics.fmean(shares):8.1%}"
+            )
+
+
+if __name__ == "__main__":
+    main()
