@@ -33,7 +33,8 @@ from prefect_blocks.handoff import Handoff
 from trident_flows.model.errors import InfeasiblePlanError, warn_once
 from trident_flows.workers.channel import Channel
 from trident_flows.workers.dispatcher import RunStoppedError
-from trident_flows.workers.job import Job, JobTimeoutError, NoWorkerError
+from trident_flows.workers.job import Job, JobTimeoutError
+from trident_flows.workers.transport import NoWorkerError
 
 
 class SizedEngine(SyncTaskRunEngine[Any, Any]):
@@ -134,7 +135,7 @@ class SizedEngine(SyncTaskRunEngine[Any, Any]):
         except JobTimeoutError as error:
             raise TaskRunTimeoutError(str(error)) from None
         except NoWorkerError as error:
-            return self._call_here(f"no worker could be started ({error})")
+            return self._call_here(str(error))
 
     def _call_here(self, why: str) -> Any:
         """The fallback: under its reservation, but with no process of its own."""

@@ -3,8 +3,10 @@
 import asyncio
 import os
 import pickle
+import sys
 import threading
 import time
+import types
 
 import pytest
 from flows import at_once, eater, run
@@ -265,3 +267,43 @@ def test_the_first_example(tmp_path):
     source = f"import runpy; runpy.run_path({example!r}, run_name='__main__')"
     assert [run_script(tmp_path, source).stdout for _ in range(2)] == ["8400000\n"] * 2
     assert history()[0].granted_memory_bytes > 4 * history()[-1].granted_memory_bytes
+
+
+def test_a_deployed_flow_loaded_from_outside_the_import_path(tmp_path):
+    (tmp_path / "flows" / "shared").mkdir(parents=True)
+    (tmp_path / "flows" / "shared" / "tools.py").write_text("def twice(n): return 2 * n")
+    (tmp_path / "flows" / "deployed.py").write_text(
+        "from prefect import flow, task\n"
+        "from prefect_blocks import TridentTaskRunner\n"
+        "from shared.tools import twice\n"
+        "def helper(n): return twice(n) + 1\n"
+        "@task\ndef work(n): return helper(n)\n"
+        "@flow(task_runner=TridentTaskRunner())\ndef main(): return work.submit(2).result()\n"
+    )
+    source = """
+        from prefect.flows import load_flow_from_entrypoint
+        for _ in range(2):  # The second load gives the module a made-up name.
+            print(load_flow_from_entrypoint("flows/deployed.py:main")())
+    """
+    assert run_script(tmp_path, source, cwd=tmp_path).stdout == "5\n5\n"
+    assert [a.status for a in history()] == ["succeeded"] * 2
+
+
+def test_a_call_that_a_worker_cannot_load_still_runs(monkeypatch, caplog):
+    module = types.ModuleType("only_in_memory")
+    exec("class Argument: pass", vars(module))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    name_of = task(lambda value: type(value).__name__)
+    assert run(lambda: name_of.submit(module.Argument()).result()) == "Argument"
+    assert "a worker could not load it" in caplog.text
+
+
+def test_a_direct_call_is_not_charged_for_workers():
+    def body():
+        add.submit(1).wait()
+        busy = eater().submit(300, 1)
+        trident_task(name="direct")(busy.wait)()
+
+    run(body)
+    [direct] = history("direct")
+    assert direct.peak_memory_bytes < direct.baseline_memory_bytes + 100 * MIB

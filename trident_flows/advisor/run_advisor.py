@@ -71,8 +71,12 @@ class RunAdvisor:
     def duration(self, name: str, input_bytes: int | None) -> Duration | None:
         with self._lock:
             task = self._task(name)
-            task.timer = task.timer or Timer(task.evidence.fresh("runtime") + task.recent)
-            return task.timer.expect(input_bytes)
+            try:
+                task.timer = task.timer or Timer(task.evidence.fresh("runtime") + task.recent)
+                return task.timer.expect(input_bytes)
+            except Exception as error:
+                warn_once("timing", f"the run time of {name} could not be predicted: {error!r}")
+                return None
 
     def learn(self, attempt: Attempt) -> bool:
         """Take in a finished attempt. True if the task's sizes may have changed."""

@@ -18,6 +18,7 @@ class ProcessTable:
         self._parents: dict[int, int] = {}
         self._children: dict[int, list[int]] = {}
         self.births: dict[int, int] = {}
+        self._is_helper: dict[int, bool] = {}
 
     def refresh(self) -> None:
         # We are a child of the process that we watch, but no part of its work.
@@ -30,17 +31,24 @@ class ProcessTable:
         for pid in self._parents.keys() - alive:
             grandparent = self._parents.pop(pid)
             del self.births[pid]
+            self._is_helper.pop(pid, None)
             for child in [child for child, parent in self._parents.items() if parent == pid]:
                 self._parents[child] = grandparent
         self._children = {}
         for pid, parent in self._parents.items():
             self._children.setdefault(parent, []).append(pid)
 
-    def descendants(self, root: int) -> list[int]:
-        found = [root]
+    def descendants(self, root: int, with_helpers: bool = True) -> list[int]:
+        """A task called in a flow's process is not charged for the workers running beside it."""
+        found = [p for p in self._children.get(root, ()) if with_helpers or not self._ours(p)]
         for pid in found:
             found += [child for child in self._children.get(pid, ()) if child != root]
-        return found[1:]
+        return found
+
+    def _ours(self, pid: int) -> bool:
+        if not self._is_helper.get(pid):  # Asked again, because it may not have called exec yet.
+            self._is_helper[pid] = b"\0-m\0trident_flows." in proc.read(f"/proc/{pid}/cmdline")
+        return self._is_helper[pid]
 
 
 @dataclass
@@ -88,7 +96,7 @@ class TreeSampler:
 
     def sample(self, table: ProcessTable) -> bool:
         """Take one sample. False once the root is gone."""
-        listed = set(table.descendants(self.root))
+        listed = set(table.descendants(self.root, with_helpers=self._inherited > 0))
         # A child waits one round, because until it calls exec it may be its parent's memory.
         settled, self._listed = listed & self._listed, listed
         members = {}

@@ -30,6 +30,7 @@ from trident_flows.workers.admission import Ticket
 from trident_flows.workers.dispatcher import RunStoppedError
 from trident_flows.workers.launcher import Listener, Worker
 from trident_flows.workers.session import Session
+from trident_flows.workers.stray_modules import find_strays
 from trident_flows.workers.verdict import describe_death, judge
 from trident_flows.workers.worker import Setup
 
@@ -39,10 +40,6 @@ _COPIED_BYTES = 16 * MIB
 
 class JobTimeoutError(TimeoutError):
     pass
-
-
-class NoWorkerError(OSError):
-    """No process could be started, so the task has not run."""
 
 
 class Job:
@@ -174,7 +171,7 @@ class Job:
         except OSError as error:
             if session.must_stop.is_set():
                 raise RunStoppedError("the run ended before the task could start") from None
-            raise NoWorkerError(str(error)) from error
+            raise transport.NoWorkerError(f"no worker could be started ({error})") from error
         self._tries += 1
         grant, attempt = self._begin(ticket, task_run_id)
         kills = own_cgroup().oom_kills() or 0
@@ -200,7 +197,8 @@ class Job:
             is_late = timeout_s is not None and time.monotonic() - ticket.started > timeout_s
             return is_late or session.must_stop.is_set()
 
-        setup = Setup(self._declared, task_run_id, grant, dict(os.environ), sys.path, os.getcwd())
+        place = (dict(os.environ), sys.path, find_strays(), os.getcwd())
+        setup = Setup(self._declared, task_run_id, grant, *place)
         try:
             worker.run(setup, call, listener, must_stop)
         finally:

@@ -66,7 +66,10 @@ class Session:
         self._started = time.time()
         self._is_closed = threading.Event()
         self._plan_lock = threading.Lock()
-        self._plan_from_last_run()
+        try:
+            self._plan_from_last_run()
+        except Exception as error:
+            warn_once("shape", f"the last run's shape could not be used: {error!r}")
         self._ticker = threading.Thread(target=self._tick, name="trident-planner", daemon=True)
         self._ticker.start()
 

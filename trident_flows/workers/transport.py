@@ -14,6 +14,19 @@ class WorkerTraceback(Exception):
     """Set as an exception's cause, to show where in the worker it was raised."""
 
 
+class NoWorkerError(TridentError):
+    """No worker could take the call, so the task's function has not run."""
+
+
+def load_call(payload: bytes) -> Any:
+    try:
+        return pickle.loads(payload)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise NoWorkerError(f"a worker could not load it ({error!r})") from error
+
+
 def dump_result(result: object, task: str) -> bytes:
     try:
         return bytes(cloudpickle.dumps(result))

@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import pickle
 import signal
 import sys
 from contextlib import suppress
@@ -15,6 +14,7 @@ from trident_flows.profiling.meter import Meter
 from trident_flows.task import scope
 from trident_flows.workers import transport
 from trident_flows.workers.channel import Channel
+from trident_flows.workers.stray_modules import StrayFinder, Strays
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -39,6 +39,7 @@ class Setup:
     grant: Grant
     environment: dict[str, str]
     import_path: list[str]
+    strays: Strays
     directory: str
 
 
@@ -61,7 +62,7 @@ def main(channel: Channel) -> None:
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGUSR1, signal.SIG_DFL))
     error_type = None
     try:
-        job = pickle.loads(payload)
+        job = transport.load_call(payload)
         del payload
         result = job(channel)
         del job
@@ -89,6 +90,7 @@ def _apply(setup: Setup) -> None:
         del os.environ[name]
     os.environ.update({k: v for k, v in environment.items() if os.environ.get(k) != v})
     sys.path[:] = setup.import_path
+    sys.meta_path.append(StrayFinder(setup.strays))
     os.chdir(setup.directory)
     scope.enter_worker(setup.declared, setup.task_run_id, setup.grant)
     # If the kernel must kill something, let it be one attempt and not the flow.
