@@ -63,7 +63,8 @@ def main():
     )
     print("Targets: under 200 ms on 8 nodes, under 1000 ms on 1,000, within 1% of the bound.")
     print(
-        f"{'':38}{'nodes':>6}{'ms median':>10}{'max':>6}{'gap median':>11}{'max':>7}{'<=1%':>7}{'greedy':>8}"
+        f"{'':38}{'nodes':>6}{'ms median':>10}{'max':>6}"
+        f"{'gap median':>11}{'max':>7}{'<=1%':>7}{'greedy':>8}"
     )
     for case in CASES:
         for nodes in (8, 1000):

@@ -22,6 +22,7 @@ def read(folder, content):
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.encode("cp1252"),
+        CLEAN.replace("\u00e9", "e\u0301"),
         gzip.compress(CLEAN.encode()),
         CLEAN.replace("\n", "\r\n\r\n"),
         CLEAN.replace(",", "\t"),
@@ -82,6 +83,8 @@ def test_every_column(tmp_path):
         (f'{HEADER},runtime_s\na,1,2,3,"1,500"\n', "ambiguous"),
         (f"{HEADER},status\na,1,2,3,done?\n", "status 'done\\?' must be"),
         (gzip.compress(CLEAN.encode())[:-9], "cannot read"),
+        (f"{HEADER}\na,45425.5,45425.500694,3\n", "day number"),
+        (f"{HEADER}\n\x1b[1ma,1,2,3\n", "control character"),
         (b"PK\3\4workbook", "save it as text"),
     ],
 )

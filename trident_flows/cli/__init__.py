@@ -1,5 +1,6 @@
 """The `trident` command."""
 
+import io
 import os
 import sys
 
@@ -8,6 +9,8 @@ def main() -> None:
     from trident_flows.cli.app import app
     from trident_flows.model.errors import TridentError
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name must print in any locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except TridentError as error:

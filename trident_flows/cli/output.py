@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from trident_flows.model.records import has_control_characters
+
 Row = Mapping[str, Any]
 
 
@@ -69,7 +71,7 @@ def say(text: str = "", style: str = "") -> None:
 
 
 def _plain(text: str, style: str = "") -> Text:
-    return Text("".join(c if c.isprintable() or c == "\xa0" else "?" for c in text), style)
+    return Text("".join("?" if has_control_characters(c) else c for c in text), style)
 
 
 def _print_table(rows: list[Row], columns: Sequence[Column], empty: str) -> None:

@@ -15,7 +15,7 @@ from trident_flows.drift.residuals import Point, Regression, Vector
 BASELINE_RUNS = 6
 # What each run must exceed, and the sum that raises the alarm, in standard deviations.
 ALLOWANCE = 0.69
-THRESHOLD = 5.0
+THRESHOLD = 5.1
 # No single run counts for more, so freak runs raise no alarm.
 CLIP = 2.25
 # A lag-one autocorrelation up to this may be chance. Beyond it, each unit shrinks the scores and
@@ -135,4 +135,5 @@ class _Side:
         """The most likely first run of the new level; the climb may have begun on noise."""
         tail = self._sign * residuals[self._since :][::-1]
         evidence = np.cumsum(tail) / np.sqrt(np.arange(1, len(tail) + 1))
+        evidence[: min(STEP_RUNS, len(tail)) - 1] = -np.inf  # One freak run is no new level.
         return len(residuals) - 1 - int(evidence.argmax())

@@ -8,6 +8,13 @@ from typing import Any
 NEAR_LIMIT = 0.9
 
 
+def has_control_characters(text: str) -> bool:
+    """Such text could steer a terminal, and no database takes all of it."""
+    return not text.isprintable() and any(
+        c < " " or "\x7f" <= c <= "\x9f" or "\ud800" <= c <= "\udfff" for c in text
+    )
+
+
 class Status(StrEnum):
     RUNNING = "running"
     SUCCEEDED = "succeeded"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trident_flows.model.errors import SettingError, warn_once
-from trident_flows.model.records import Declaration
+from trident_flows.model.records import Declaration, has_control_characters
 from trident_flows.model.units import (
     MAX_BYTES,
     format_memory,
@@ -19,7 +19,7 @@ MAX_NAME_LENGTH = 500
 
 
 def check_name(name: object) -> str:
-    if not isinstance(name, str) or not name.strip() or not name.isprintable():
+    if not isinstance(name, str) or not name.strip() or has_control_characters(name):
         raise SettingError(f"name={name!r} must be printable text, and not empty")
     if len(name) > MAX_NAME_LENGTH:
         raise SettingError(f"name is {len(name)} characters long; the most is {MAX_NAME_LENGTH}")

@@ -122,6 +122,12 @@ class Conventions:
         raise ValueError("is not a time; use epoch seconds, or a date like 2024-05-31T12:00:00Z")
 
 
+def are_spreadsheet_days(times: list[str]) -> bool:
+    """Days since 1900, with the time as a fraction. As epoch seconds they would pass unnoticed."""
+    days = all(re.fullmatch(r"[45]\d{4}([.,]\d+)?", text) for text in times)
+    return days and any(re.search(r"[.,]\d{4}", text) for text in times)
+
+
 def _decimal_mark(text: str) -> str | None:
     """The decimal mark that this number alone proves the file to use."""
     match = _NUMBER.fullmatch(_SPACING.sub("", text))

@@ -1,16 +1,17 @@
 """Our own CSV of finished attempts. docs/history.md describes its columns."""
 
 import hashlib
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from trident_flows.history.importers.cells import EMPTY, Conventions
+from trident_flows.history.importers.cells import EMPTY, Conventions, are_spreadsheet_days
 from trident_flows.history.importers.table import read_table
 from trident_flows.model.errors import InputFileError
-from trident_flows.model.records import Attempt, Status
+from trident_flows.model.records import Attempt, Status, has_control_characters
 
 REQUIRED = ("task", "submit", "end", "peak_memory_bytes")
 TIMES = ("submit", "end")
@@ -36,6 +37,11 @@ def read_attempts(path: Path, fingerprint_code: Callable[[str], str]) -> Iterato
         (cells.get(name, "") for _, cells in sample for name in SIZES + NUMBERS),
         (cells[name] for _, cells in sample for name in TIMES),
     )
+    if are_spreadsheet_days([cells[name] for _, cells in sample for name in TIMES]):
+        raise InputFileError(
+            f"{path}, line {sample[0][0]}: submit {sample[0][1]['submit']!r} looks like a "
+            "spreadsheet's day number; format the time columns as dates before saving"
+        )
     repeats: Counter[bytes] = Counter()
     for line, cells in chain(sample, rows):
         try:
@@ -62,10 +68,10 @@ def _values(cells: dict[str, str], conventions: Conventions) -> dict[str, Any]:
                 values[name] = conventions.number(
                     text.removesuffix("%").strip() if name == "cpu_percent" else text
                 )
-            elif name != "code" and not text.replace("\xa0", " ").isprintable():
+            elif name != "code" and has_control_characters(text):
                 raise ValueError("holds a control character")
             else:
-                values[name] = text
+                values[name] = unicodedata.normalize("NFC", text)
         except ValueError as error:
             raise ValueError(f"{name} {text[:60]!r} {str(error).removeprefix('it=')}") from None
     return values
