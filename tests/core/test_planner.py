@@ -239,3 +239,22 @@ def test_ctrl_c_still_works_after_a_solve(tmp_path):
         time.sleep(5)
     """
     assert "KeyboardInterrupt" in run_script(tmp_path, source, check=False).stderr
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_figures_of_wildly_different_sizes(seed):
+    r = random.Random(seed)
+    pools = [pool("a", 5000, 96, 700), pool("b", 3, 2, 8)]
+    for _ in range(10):
+        stages = [
+            Stage(
+                name,
+                {p.name: option(10 ** r.uniform(-4, 3), r.choice([0.25, 1])) for p in pools},
+                r.choice([1, 50, 10**8]),
+                tuple(earlier for earlier in "abcd"[:index] if r.random() < 0.4),
+                r.choice([None, 7]),
+            )
+            for index, name in enumerate("abcd")
+        ]
+        solved = plan(stages, pools)
+        assert all(1 <= replicas(solved)[s.name] <= (s.max_replicas or s.items) for s in stages)

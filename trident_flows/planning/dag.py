@@ -96,6 +96,8 @@ def solve_branches(
         model.add_constr(makespan >= ends[stage.name])
     if (counts := program.solve(program.mip.minimize(makespan), gap=0.005).counts) is None:
         return None
+    if not group.speed(counts):  # Times too far apart in size for the solver's precision.
+        return None
     counts = _without_haste(group, counts)
     placed = []
     for names in overlaps:
@@ -118,7 +120,8 @@ def _without_haste(group: Group, counts: Counts) -> Counts:
     times = schedule(group, counts)
     deadlines = dict.fromkeys(times, max(end for _, end in times.values()))
     for stage in reversed(group.stages):
-        allowed = deadlines[stage.name] - times[stage.name][0]
+        # Never less than it takes now, which rounding could otherwise make it.
+        allowed = max(deadlines[stage.name] - times[stage.name][0], 1 / stage_speed(stage, counts))
         counts = Group([stage], group.pools).trimmed(counts, 1 / allowed)
         for name in deadlines.keys() & stage.after:
             latest_start = deadlines[stage.name] - 1 / stage_speed(stage, counts)

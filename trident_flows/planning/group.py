@@ -54,7 +54,7 @@ def contribution(stage: Stage, option: Option, speed: float) -> float:
     if stage.items is None:
         return min(1.0, 1 / (option.seconds_per_item * speed))
     # An item cannot be split, so only whole ones count.
-    return min(1.0, math.floor(1 / (option.seconds_per_item * speed) + EPSILON) / stage.items)
+    return min(1.0, _whole(1 / (option.seconds_per_item * speed)) / stage.items)
 
 
 def keeps_up(stage: Stage, counts: Counts, speed: float) -> bool:
@@ -74,11 +74,20 @@ def stage_speed(stage: Stage, counts: Counts) -> float:
         for pool, option in stage.options.items()
         if counts.get((stage.name, pool))
     ]
-    # Start from the ideal, and step to the next moment at which any replica ends an item.
-    seconds = stage.items / steady
-    while sum(n * math.floor(seconds / each + EPSILON) for n, each in used) < stage.items:
-        seconds = min((math.floor(seconds / each + EPSILON) + 1) * each for _, each in used)
-    return 1 / seconds
+    if len(used) == 1:
+        return 1 / (math.ceil(stage.items / used[0][0]) * used[0][1])
+    # The stage ends at most one item's time after the ideal, and at the end of some item.
+    early = stage.items / steady
+    late = early + max(each for _, each in used)
+    for _ in range(60):
+        middle = (early + late) / 2
+        is_done = sum(n * _whole(middle / each) for n, each in used) >= stage.items
+        early, late = (early, middle) if is_done else (middle, late)
+    return 1 / max(_whole(late / each) * each for _, each in used)
+
+
+def _whole(items: float) -> int:
+    return math.floor(items * (1 + 1e-12) + EPSILON)
 
 
 @dataclass(frozen=True)

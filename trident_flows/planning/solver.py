@@ -11,7 +11,7 @@ from typing import Any
 # The search is bounded by its size, so that a busy machine gives the same plan. The clock is
 # only a backstop.
 MAX_NODES = 60
-MAX_SECONDS = 5.0
+MAX_SECONDS = 2.0
 
 _solving = threading.Lock()
 
