@@ -7,14 +7,12 @@ as they always do, and a worker that dies is just a call that raised.
 import asyncio
 import copy
 import inspect
-import pickle
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
-import cloudpickle
 from prefect import tags
 from prefect.client.schemas.objects import State
 from prefect.context import AssetContext
@@ -31,10 +29,10 @@ from prefect.utilities.timeout import timeout
 from prefect_blocks import compat
 from prefect_blocks.handoff import Handoff
 from trident_flows.model.errors import InfeasiblePlanError, warn_once
-from trident_flows.workers.channel import Channel
+from trident_flows.workers.channel import Channel, Payload
 from trident_flows.workers.dispatcher import RunStoppedError
 from trident_flows.workers.job import Job, JobTimeoutError
-from trident_flows.workers.transport import NoWorkerError
+from trident_flows.workers.transport import NoWorkerError, pack, unpack
 
 
 class SizedEngine(SyncTaskRunEngine[Any, Any]):
@@ -69,8 +67,6 @@ class SizedEngine(SyncTaskRunEngine[Any, Any]):
                     ):
                         self.call_task_fn(txn)
                     compat.raise_if_suspended()
-        except (SystemExit, KeyboardInterrupt):
-            pass  # The task raised it, and is now in the state Crashed.
         finally:
             self._job.release()
         return self.state
@@ -122,7 +118,7 @@ class SizedEngine(SyncTaskRunEngine[Any, Any]):
         except Exception as error:
             return self._call_here(f"it or its arguments cannot be pickled ({error})")
 
-        def listen(channel: Channel, kind: str, body: Any, payload: bytes) -> None:
+        def listen(channel: Channel, kind: str, body: Any, payload: Payload) -> None:
             try:
                 self._on_message(channel, kind, body, payload, transaction)
             except Exception as error:
@@ -150,29 +146,29 @@ class SizedEngine(SyncTaskRunEngine[Any, Any]):
             self._job.release()
 
     def _on_message(
-        self, channel: Channel, kind: str, body: Any, payload: bytes, transaction: Transaction
+        self, channel: Channel, kind: str, body: Any, payload: Payload, transaction: Transaction
     ) -> None:
         if kind == "log":
             emit_api_log(body)
         elif kind == "event":
             EventsWorker.instance().send(body)
         elif kind == "notes":
-            values, metadata = pickle.loads(payload)
+            values, metadata = unpack(payload)
             compat.stored_values(transaction).update(values)
             if assets := AssetContext.get():
                 assets.materialization_metadata.update(metadata)
         elif kind == "submit":
             self._submit_for_worker(channel, body, payload)
 
-    def _submit_for_worker(self, channel: Channel, task_run_id: UUID, payload: bytes) -> None:
+    def _submit_for_worker(self, channel: Channel, task_run_id: UUID, payload: Payload) -> None:
         ticket = self._job.ticket
         assert ticket is not None
 
         def answer(done: "Future[Any]") -> None:
             try:
-                state = cloudpickle.dumps(done.result())
+                state = pack(done.result())
             except BaseException as error:
-                state = pickle.dumps(Failed(message=f"A nested task run broke: {error!r}"))
+                state = pack(Failed(message=f"A nested task run broke: {error!r}"))
             self._job.count_child(ticket, -1)
             with suppress(OSError):  # The task that submitted it has died.
                 channel.send("state", task_run_id, state)
@@ -180,7 +176,7 @@ class SizedEngine(SyncTaskRunEngine[Any, Any]):
         self._job.count_child(ticket, +1)
         future: Future[Any] = Future()
         try:
-            *arguments, current_tags = pickle.loads(payload)
+            *arguments, current_tags = unpack(payload)
             with tags(*current_tags):
                 future = self._submit_nested(
                     *arguments, task_run_id, self._job.depth + 1

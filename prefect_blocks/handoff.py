@@ -19,6 +19,8 @@ from prefect.transactions import BaseTransaction
 from prefect_blocks import compat
 from prefect_blocks.in_worker import Call, flow_placeholder
 from prefect_blocks.nested import NestedRunner
+from trident_flows.workers import transport
+from trident_flows.workers.channel import Payload
 
 # Every worker gets a copy of the flow's parameters, so large ones go in their stored form.
 MAX_PARAMETER_BYTES = 2**20
@@ -32,7 +34,7 @@ class Handoff:
         self._flow: bytes | None = None
         self._settings: tuple[object, bytes] | None = None
 
-    def pack(self, task: "Task[Any, Any]", transaction: BaseTransaction) -> bytes:
+    def pack(self, task: "Task[Any, Any]", transaction: BaseTransaction) -> Payload:
         """Call it inside the task run's context."""
         context = TaskRunContext.get()
         assert context is not None
@@ -51,7 +53,7 @@ class Handoff:
         }
         with self._lock:
             settings, flow = self._packed_settings(str(context.client.api_url)), self._packed_flow()
-        return bytes(cloudpickle.dumps(Call(settings, flow, rest, _visible_values(transaction))))
+        return transport.pack(Call(settings, flow, rest, _visible_values(transaction)))
 
     def _packed_settings(self, api_url: str) -> bytes:
         context = SettingsContext.get()

@@ -12,7 +12,6 @@ from functools import cache
 from typing import Any
 
 import certifi
-import cloudpickle
 from prefect.client.orchestration import get_client
 from prefect.concurrency.context import ConcurrencyContext
 from prefect.context import AssetContext, SettingsContext, hydrated_context
@@ -26,6 +25,8 @@ from prefect.utilities.callables import call_with_parameters
 
 from prefect_blocks import compat, nested
 from trident_flows.workers.channel import Channel
+from trident_flows.workers.stray_modules import adopt_main
+from trident_flows.workers.transport import pack
 
 
 def warm_up() -> None:
@@ -57,6 +58,7 @@ class Call:
     def __call__(self, channel: Channel) -> Any:
         task_context = self.contexts["task_run_context"]
         _relay_through(channel)
+        adopt_main(task_context["task"].fn)
         with (
             SettingsContext(**pickle.loads(self.settings)),
             self._hydrated(),
@@ -97,7 +99,7 @@ class Call:
                 assets = AssetContext.get()
                 metadata = assets.materialization_metadata if assets else {}
                 if noted or metadata:
-                    channel.send("notes", None, cloudpickle.dumps((noted, metadata)))
+                    channel.send("notes", None, pack((noted, metadata)))
 
 
 class _EventQueue:

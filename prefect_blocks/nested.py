@@ -1,7 +1,6 @@
 """The task runner that a task sees inside its worker. It passes submissions to the real one."""
 
 import contextvars
-import pickle
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, wait
@@ -9,7 +8,6 @@ from contextlib import suppress
 from typing import Any, Self
 from uuid import UUID
 
-import cloudpickle
 from prefect.context import TagsContext
 from prefect.futures import PrefectConcurrentFuture, PrefectFuture, resolve_futures_to_states
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
@@ -17,6 +15,7 @@ from prefect.tasks import Task
 
 from prefect_blocks import compat
 from trident_flows.workers.channel import Channel
+from trident_flows.workers.transport import pack, unpack
 
 _channel: Channel | None = None
 _pending: dict[UUID, "Future[Any]"] = {}
@@ -80,7 +79,7 @@ def _pass_on(
         parameters, wait_for = resolve_futures([parameters, wait_for])
         try:
             tags = TagsContext.get().current_tags
-            payload = cloudpickle.dumps((task, parameters, wait_for, dependencies, tags))
+            payload = pack((task, parameters, wait_for, dependencies, tags))
         except Exception:  # It cannot leave this process, so it runs in it.
             with ThreadPoolTaskRunner[Any]() as threads:
                 local = threads.submit(task, parameters, wait_for, dependencies)
@@ -108,6 +107,6 @@ def _read_states() -> None:
             _, task_run_id, payload = _channel.receive()
             future = _pending.pop(task_run_id)
             try:
-                future.set_result(pickle.loads(payload))
+                future.set_result(unpack(payload))
             except Exception as error:
                 future.set_exception(error)

@@ -10,6 +10,7 @@ from trident_flows.cli.plan_spec import read_spec
 from trident_flows.history.location import locate
 from trident_flows.history.store import Store
 from trident_flows.model.errors import InputFileError
+from trident_flows.model.records import Status
 
 EXAMPLE_PLAN = Path(__file__).parents[2] / "dags_examples" / "plan.yaml"
 POOLS = "pools: [{name: cpu, nodes: 2, cpus: 4, memory: 8Gi}]\n"
@@ -62,9 +63,16 @@ def test_an_empty_store_and_a_misspelt_task():
     assert [trident_json(command) for command in ("history", "drift", "status")] == [[], [], []]
     with Store(locate()) as store:
         store.write([attempt(task="render")])
-    done = trident("recommend", "rendr", check=False)
-    assert done.returncode == 1
-    assert "did you mean 'render'" in done.stderr
+    for command in ("recommend", "drift"):
+        done = trident(command, "rendr", check=False)
+        assert done.returncode == 1
+        assert "did you mean 'render'" in done.stderr
+
+
+def test_status_points_at_a_task_that_its_max_memory_holds_back():
+    with Store(locate()) as store:
+        store.write([attempt(300, Status.OOM, max_memory_bytes=300 * MIB)])
+    assert "raise max_memory" in trident("status").stdout
 
 
 def test_plan_from_yaml_and_json(tmp_path):

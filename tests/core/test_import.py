@@ -73,7 +73,7 @@ def test_every_column(tmp_path):
         (f"{HEADER}\na,1,2,inf\n", "is not a number"),
         (f"{HEADER}\na,1,2,512m\n", "did you mean 512Mi"),
         (f"{HEADER}\na,1,2,\n", "peak_memory_bytes is empty"),
-        (f"{HEADER}\na,5,2,3\n", "end is 3 s before submit"),
+        (f"{HEADER}\na,5,2,3\n", "end is 3.0 s before submit"),
         (f"{HEADER}\na,1,2\n", "line 2: 3 cells"),
         (f"{HEADER}\na,1,2,1,234\n", "line 2: 5 cells"),
         (f'{HEADER}\n"a,1,2,3\n', "line 2: unexpected end"),
@@ -85,6 +85,7 @@ def test_every_column(tmp_path):
         (gzip.compress(CLEAN.encode())[:-9], "cannot read"),
         (f"{HEADER}\na,45425.5,45425.500694,3\n", "day number"),
         (f"{HEADER}\n\x1b[1ma,1,2,3\n", "control character"),
+        (f"{HEADER}\na,20240101,20240102,3\n", "date without separators"),
         (b"PK\3\4workbook", "save it as text"),
     ],
 )

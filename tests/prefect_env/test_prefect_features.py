@@ -1,6 +1,7 @@
 """What works under Prefect's own runners works under ours."""
 
 import asyncio
+import logging
 import os
 import pickle
 import sys
@@ -8,6 +9,7 @@ import threading
 import time
 import types
 
+import numpy
 import pytest
 from flows import at_once, eater, run
 from prefect import allow_failure, flow, get_run_logger, runtime, tags, task, unmapped
@@ -307,3 +309,51 @@ def test_a_direct_call_is_not_charged_for_workers():
     run(body)
     [direct] = history("direct")
     assert direct.peak_memory_bytes < direct.baseline_memory_bytes + 100 * MIB
+
+
+def test_the_flows_own_log_handlers_hear_a_task_once(caplog):
+    @task
+    def logs():
+        logging.getLogger("myapp.part").info("row %d", 7)
+        logging.getLogger("myapp.part").debug("hidden")
+
+    with caplog.at_level(logging.INFO, "myapp"):
+        run(lambda: logs.submit().result())
+    assert [r.getMessage() for r in caplog.records if r.name == "myapp.part"] == ["row 7"]
+
+
+def test_a_large_array_crosses_without_a_copy_and_stays_writable():
+    @task(cache_policy=NO_CACHE)
+    def doubled(array):
+        array *= 2
+        return array
+
+    def body():
+        return [doubled.submit(numpy.ones(count)).result() for count in (1, 25 * MIB)]
+
+    _, result = run(body)
+    result[0] = 0
+    assert result.sum() == 2 * (25 * MIB - 1)
+    small, large = (a.peak_memory_bytes for a in history())
+    assert large - small < 240 * MIB
+
+
+def test_a_script_whose_tasks_use_multiprocessing_and_sys_exit(tmp_path):
+    source = """
+        import multiprocessing, sys
+        from prefect import flow, task
+        from prefect_blocks import TridentTaskRunner
+        def square(n): return n * n
+        @task
+        def pooled(method):
+            with multiprocessing.get_context(method).Pool(1) as pool:
+                return pool.map(square, [2, 3])
+        @flow(task_runner=TridentTaskRunner())
+        def main():
+            print(pooled.map(["fork", "spawn"]).result())
+            task(lambda: sys.exit(3)).submit().result()
+        if __name__ == "__main__":
+            main()
+    """
+    done = run_script(tmp_path, source, check=False)
+    assert (done.stdout, done.returncode) == ("[[4, 9], [4, 9]]\n", 3)

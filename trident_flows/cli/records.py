@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 
-from trident_flows.advisor.advisor import Advisor
+from trident_flows.advisor.advisor import Advisor, UnknownTaskError
 from trident_flows.cli.output import Column, Format, moment, number, print_json, print_rows, say
 from trident_flows.history.importers.trident_csv import read_attempts
 from trident_flows.model.records import Alarm, Attempt
@@ -50,7 +50,8 @@ def history(advisor: Advisor, task: str | None, last: int | None, form: Format) 
 
 
 def drift(advisor: Advisor, task: str | None, form: Format) -> None:
-    _note_if_unknown(advisor, task)
+    if task is not None and task not in advisor.store.task_names():
+        raise UnknownTaskError(advisor.describe_unknown(task))  # A typo must not read as calm.
     keys = [field.name for field in fields(Alarm)]
     print_rows(map(vars, advisor.alarms(task)), keys, _DRIFT_COLUMNS, form, "No drift found.")
 

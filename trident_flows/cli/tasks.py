@@ -4,6 +4,7 @@ from typing import Any
 
 from trident_flows.advisor.advisor import Advisor, Summary
 from trident_flows.cli.output import Column, Format, moment, number, print_json, print_rows, say
+from trident_flows.model.records import Status
 from trident_flows.model.units import format_memory
 
 _STATUS_COLUMNS = [
@@ -29,6 +30,11 @@ def _status_row(summary: Summary) -> dict[str, Any]:
     notes = [] if advice.basis in ("fingerprint", "task") else ["not enough data"]
     if summary.latest.shared_process and summary.used_bytes is None:
         notes = ["shares its process"]
+    if (
+        summary.latest.status is Status.OOM
+        and advice.memory_bytes == summary.declared.max_memory_bytes
+    ):
+        notes = ["ran out of memory; raise max_memory"]
     if alarms:
         notes.append(f"{alarms[-1].metric} drifted {alarms[-1].direction}")
     return {

@@ -68,11 +68,12 @@ def _parse(setting: str) -> Location:
             return Location(setting, is_file=False)
         if scheme not in ("sqlite", "sqlite+pysqlite"):
             raise SettingError(
-                f"TRIDENT_DB starts with {scheme}://; use a file path, sqlite:/// or postgresql://"
+                f"the store (TRIDENT_DB or --db) starts with {scheme}://; use a file path, "
+                "sqlite:/// or postgresql://"
             )
         path = unquote(rest.removeprefix("/").partition("?")[0])
     if path in ("", ":memory:"):
-        raise SettingError("TRIDENT_DB names an in-memory store, which keeps nothing; use a file")
+        raise SettingError("the store (TRIDENT_DB or --db) is in memory, which keeps nothing")
     return Location(os.path.abspath(os.path.expanduser(path)), is_file=True)
 
 

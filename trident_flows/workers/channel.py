@@ -2,45 +2,70 @@
 
 import pickle
 import socket
+import struct
 import threading
-from multiprocessing.connection import Connection
+from collections.abc import Sequence
 from typing import Any
+
+# A pickle, then the large buffers that it refers to. They are sent without being copied.
+Payload = Sequence[bytes | bytearray | memoryview]
+
+_LENGTH = struct.Struct("!Q")
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    ends = socket.socketpair()
+    for end in ends:
+        end.setblocking(True)  # The user may have set a default timeout.
+    return ends
 
 
 class Channel:
-    """A message is a kind, a small picklable body and a payload of bytes. Any thread may send."""
+    """A message is a kind, a small picklable body and a payload. Any thread may send."""
 
     def __init__(self, descriptor: int) -> None:
-        self._connection = Connection(descriptor)
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.setblocking(True)
         self._lock = threading.Lock()
 
     @staticmethod
     def pair() -> tuple["Channel", "Channel"]:
-        ends = socket.socketpair()
-        for end in ends:
-            end.setblocking(True)  # The user may have set a default timeout.
-        return Channel(ends[0].detach()), Channel(ends[1].detach())
+        ours, theirs = socket_pair()
+        return Channel(ours.detach()), Channel(theirs.detach())
+
+    @property
+    def is_sending(self) -> bool:
+        return self._lock.locked()
 
     def fileno(self) -> int:
-        return self._connection.fileno()
+        return self._socket.fileno()
 
-    def send(self, kind: str, body: Any = None, payload: bytes | None = None) -> None:
-        header = pickle.dumps((kind, body, payload is not None))
+    def send(self, kind: str, body: Any = None, payload: Payload = ()) -> None:
+        header = pickle.dumps((kind, body, [len(part) for part in payload]))
         with self._lock:
-            self._connection.send_bytes(header)
-            if payload is not None:
-                self._connection.send_bytes(payload)
+            for part in (_LENGTH.pack(len(header)) + header, *payload):
+                self._socket.sendall(part)
 
-    def receive(self) -> tuple[str, Any, bytes]:
+    def receive(self) -> tuple[str, Any, Payload]:
         """Raises `EOFError` or `OSError` once the other end is gone."""
-        kind, body, has_payload = pickle.loads(self._connection.recv_bytes())
-        return kind, body, self._connection.recv_bytes() if has_payload else b""
+        [length] = _LENGTH.unpack(self._read(_LENGTH.size))
+        kind, body, lengths = pickle.loads(self._read(length))
+        return kind, body, [self._read(each) for each in lengths]
 
     def close(self) -> None:
         with self._lock:
-            self._connection.close()
+            self._socket.close()
 
     def abandon(self) -> None:
         """Close in a forked child, which may have inherited the lock held."""
         self._lock = threading.Lock()
         self.close()
+
+    def _read(self, length: int) -> bytearray:
+        data = bytearray(length)
+        rest = memoryview(data)
+        while rest:
+            if not (count := self._socket.recv_into(rest)):
+                raise EOFError
+            rest = rest[count:]
+        return data

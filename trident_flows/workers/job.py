@@ -1,7 +1,6 @@
 """One call of a task: sized, admitted, run in a worker, and retried larger after an OOM."""
 
 import os
-import pickle
 import signal
 import sys
 import time
@@ -25,8 +24,9 @@ from trident_flows.profiling.cgroup import own_cgroup
 from trident_flows.settings import Mode
 from trident_flows.sizing.policy import ceiling_of, retry_size
 from trident_flows.task.spec import TaskSpec
-from trident_flows.workers import transport
+from trident_flows.workers import log_relay, transport
 from trident_flows.workers.admission import Ticket
+from trident_flows.workers.channel import Payload
 from trident_flows.workers.dispatcher import RunStoppedError
 from trident_flows.workers.launcher import Listener, Worker
 from trident_flows.workers.session import Session
@@ -109,7 +109,7 @@ class Job:
             self._session.dispatcher.dispatch()
 
     def run(
-        self, call: bytes, listener: Listener, task_run_id: str, timeout_s: float | None = None
+        self, call: Payload, listener: Listener, task_run_id: str, timeout_s: float | None = None
     ) -> Any:
         """The result of the pickled `call`, which is given the worker's channel."""
         retry = 0
@@ -161,7 +161,12 @@ class Job:
             )
 
     def _attempt(
-        self, call: bytes, listener: Listener, task_run_id: str, timeout_s: float | None, retry: int
+        self,
+        call: Payload,
+        listener: Listener,
+        task_run_id: str,
+        timeout_s: float | None,
+        retry: int,
     ) -> tuple[Attempt, Worker, Sample]:
         session, ticket = self._session, self.ticket
         assert ticket is not None
@@ -197,7 +202,7 @@ class Job:
             is_late = timeout_s is not None and time.monotonic() - ticket.started > timeout_s
             return is_late or session.must_stop.is_set()
 
-        place = (dict(os.environ), sys.path, find_strays(), os.getcwd())
+        place = (dict(os.environ), sys.path, find_strays(), os.getcwd(), log_relay.current_levels())
         setup = Setup(self._declared, task_run_id, grant, *place)
         try:
             worker.run(setup, call, listener, must_stop)
@@ -249,7 +254,7 @@ class Job:
             raise TaskKilledError(describe_death(attempt, Sample()))
         if worker.report.error_type:
             raise transport.load_error(worker.report.payload)
-        return pickle.loads(worker.report.payload)
+        return transport.unpack(worker.report.payload)
 
     def _why_no_retry(self) -> str:
         declared = self._declared

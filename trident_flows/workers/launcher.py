@@ -15,13 +15,14 @@ from typing import Any
 
 from trident_flows.profiling.helper import start_helper
 from trident_flows.profiling.meter import Reading
-from trident_flows.workers.channel import Channel
+from trident_flows.workers import log_relay
+from trident_flows.workers.channel import Channel, Payload, socket_pair
 from trident_flows.workers.worker import NOT_FOR_TEMPLATES, THREAD_VARIABLES, Setup
 
 # How long an interrupted task has to clean up.
 GRACE_S = 3.0
 
-Listener = Callable[[Channel, str, Any, bytes], None]
+Listener = Callable[[Channel, str, Any, Payload], None]
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Report:
 
     reading: Reading
     error_type: str | None
-    payload: bytes
+    payload: Payload
 
 
 class Worker:
@@ -45,7 +46,7 @@ class Worker:
         self._has_ended = False
 
     def run(
-        self, setup: Setup, job: bytes, listener: Listener, must_stop: Callable[[], bool]
+        self, setup: Setup, job: Payload, listener: Listener, must_stop: Callable[[], bool]
     ) -> None:
         """Return once the process is gone. `must_stop` is asked ten times a second."""
         with suppress(OSError):
@@ -81,6 +82,8 @@ class Worker:
             return False
         if kind == "done":
             self.report = Report(body[0], body[1], payload)
+        elif kind == log_relay.KIND:
+            log_relay.deliver(*body)
         else:
             listener(self._data, kind, body, payload)
         return True
@@ -153,7 +156,7 @@ class Launcher:
         if self._is_closed:
             raise OSError("the run has ended")
         if self._control is None or self._roots[-1].poll() is not None:
-            control, far = _socket_pair()
+            control, far = socket_pair()
             with far:
                 arguments = (str(far.fileno()), str(os.getpid()), self._adapter)
                 root = start_helper(
@@ -171,7 +174,7 @@ class Launcher:
     def _template(self, libraries: tuple[str, ...]) -> socket.socket:
         if libraries not in self._templates:
             root = self._root()
-            (control, far), (setup, far_setup) = _socket_pair(), Channel.pair()
+            (control, far), (setup, far_setup) = socket_pair(), Channel.pair()
             try:
                 socket.send_fds(root, [b"t"], [far.fileno(), far_setup.fileno()])
                 setup.send("setup", (libraries, sys.path))
@@ -180,10 +183,3 @@ class Launcher:
                     each.close()
             self._templates[libraries] = control
         return self._templates[libraries]
-
-
-def _socket_pair() -> tuple[socket.socket, socket.socket]:
-    ends = socket.socketpair()
-    for end in ends:
-        end.setblocking(True)
-    return ends

@@ -1,4 +1,4 @@
-"""Carries results and exceptions out of a worker as faithfully as pickling allows."""
+"""Carries calls into a worker, and results and exceptions out, as faithfully as pickling allows."""
 
 import pickle
 import traceback
@@ -8,6 +8,10 @@ from typing import Any
 import cloudpickle
 
 from trident_flows.model.errors import TridentError
+from trident_flows.workers.channel import Payload
+
+# A smaller array is cheaper to copy into the pickle than to send by itself.
+_OWN_BUFFER_BYTES = 2**16
 
 
 class WorkerTraceback(Exception):
@@ -18,18 +22,35 @@ class NoWorkerError(TridentError):
     """No worker could take the call, so the task's function has not run."""
 
 
-def load_call(payload: bytes) -> Any:
+def pack(value: object) -> Payload:
+    """Large arrays are referred to, not copied, so sending one does not double a peak."""
+    buffers = []
+
+    def keep_inside(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _OWN_BUFFER_BYTES:
+            return True
+        buffers.append(buffer.raw())
+        return False
+
+    return [cloudpickle.dumps(value, protocol=5, buffer_callback=keep_inside), *buffers]
+
+
+def unpack(payload: Payload) -> Any:
+    return pickle.loads(payload[0], buffers=payload[1:])
+
+
+def load_call(payload: Payload) -> Any:
     try:
-        return pickle.loads(payload)
+        return unpack(payload)
     except MemoryError:
         raise
     except Exception as error:
         raise NoWorkerError(f"a worker could not load it ({error!r})") from error
 
 
-def dump_result(result: object, task: str) -> bytes:
+def dump_result(result: object, task: str) -> Payload:
     try:
-        return bytes(cloudpickle.dumps(result))
+        return pack(result)
     except MemoryError:
         raise
     except Exception as error:
@@ -39,14 +60,14 @@ def dump_result(result: object, task: str) -> bytes:
         ) from error
 
 
-def dump_error(error: BaseException) -> bytes:
+def dump_error(error: BaseException) -> Payload:
     text = "".join(traceback.format_exception(error))
     cause = error.__cause__ and _portable(error.__cause__)
-    return pickle.dumps((_portable(error), cause, text))
+    return pack((_portable(error), cause, text))
 
 
-def load_error(payload: bytes) -> BaseException:
-    dumped, dumped_cause, text = pickle.loads(payload)
+def load_error(payload: Payload) -> BaseException:
+    dumped, dumped_cause, text = unpack(payload)
     try:
         error = last = pickle.loads(dumped)
         if dumped_cause:

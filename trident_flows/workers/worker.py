@@ -5,14 +5,14 @@ import math
 import os
 import signal
 import sys
+import threading
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NoReturn
 
 from trident_flows.model.records import Declaration, Grant
 from trident_flows.profiling.meter import Meter
 from trident_flows.task import scope
-from trident_flows.workers import transport
+from trident_flows.workers import log_relay, transport
 from trident_flows.workers.channel import Channel
 from trident_flows.workers.stray_modules import StrayFinder, Strays
 
@@ -41,6 +41,7 @@ class Setup:
     import_path: list[str]
     strays: Strays
     directory: str
+    log_levels: dict[str, int]
 
 
 class Interrupted(BaseException):
@@ -54,8 +55,13 @@ def main(channel: Channel) -> None:
     _, setup, payload = channel.receive()
     _apply(setup)
 
-    def interrupt(*_: object) -> NoReturn:
-        raise Interrupted
+    log_relay.install(channel, setup.log_levels)
+
+    def interrupt(*_: object) -> None:
+        if not channel.is_sending:
+            raise Interrupted
+        # Half a message would garble all that follow it.
+        threading.Timer(0.01, os.kill, (pid, signal.SIGUSR1)).start()
 
     # Not SIGTERM: that one must still kill, so that it is recorded as a kill.
     signal.signal(signal.SIGUSR1, interrupt)

@@ -122,10 +122,14 @@ class Conventions:
         raise ValueError("is not a time; use epoch seconds, or a date like 2024-05-31T12:00:00Z")
 
 
-def are_spreadsheet_days(times: list[str]) -> bool:
-    """Days since 1900, with the time as a fraction. As epoch seconds they would pass unnoticed."""
+def mistaken_for_seconds(times: list[str]) -> str | None:
+    """What these times really look like, if they would wrongly pass as seconds in 1970."""
     days = all(re.fullmatch(r"[45]\d{4}([.,]\d+)?", text) for text in times)
-    return days and any(re.search(r"[.,]\d{4}", text) for text in times)
+    if days and any(re.search(r"[.,]\d{4}", text) for text in times):
+        return "a spreadsheet's day number"
+    if times and all(re.fullmatch(r"20\d\d(0[1-9]|1[0-2])[0-3]\d", text) for text in times):
+        return "a date without separators"
+    return None
 
 
 def _decimal_mark(text: str) -> str | None:

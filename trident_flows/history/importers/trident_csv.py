@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from trident_flows.history.importers.cells import EMPTY, Conventions, are_spreadsheet_days
+from trident_flows.history.importers.cells import EMPTY, Conventions, mistaken_for_seconds
 from trident_flows.history.importers.table import read_table
 from trident_flows.model.errors import InputFileError
 from trident_flows.model.records import Attempt, Status, has_control_characters
@@ -37,10 +37,10 @@ def read_attempts(path: Path, fingerprint_code: Callable[[str], str]) -> Iterato
         (cells.get(name, "") for _, cells in sample for name in SIZES + NUMBERS),
         (cells[name] for _, cells in sample for name in TIMES),
     )
-    if are_spreadsheet_days([cells[name] for _, cells in sample for name in TIMES]):
+    if kind := mistaken_for_seconds([cells[name] for _, cells in sample for name in TIMES]):
         raise InputFileError(
-            f"{path}, line {sample[0][0]}: submit {sample[0][1]['submit']!r} looks like a "
-            "spreadsheet's day number; format the time columns as dates before saving"
+            f"{path}, line {sample[0][0]}: submit {sample[0][1]['submit']!r} looks like {kind}; "
+            "write times like 2024-05-31 12:00:00"
         )
     repeats: Counter[bytes] = Counter()
     for line, cells in chain(sample, rows):
@@ -87,7 +87,7 @@ def _fields(values: dict[str, Any], fingerprint_code: Callable[[str], str]) -> d
         if name not in values and (name != "peak_memory_bytes" or status is Status.SUCCEEDED):
             raise ValueError(f"{name} is empty")
     if values["end"] < values["submit"]:
-        raise ValueError(f"end is {values['submit'] - values['end']:g} s before submit")
+        raise ValueError(f"end is {values['submit'] - values['end']:,.1f} s before submit")
     runtime = values.get("runtime_s", values["end"] - values["submit"])
     code = values.get("code")
     return {
