@@ -73,7 +73,7 @@ def peer(sizes, peaks):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--series", type=int, default=1000)
+    parser.add_argument("--series", type=int, default=2000)
     count = parser.parse_args().series
     warnings.simplefilter("ignore")
     rng = np.random.default_rng(2026)

@@ -82,13 +82,13 @@ def main(server):
         return delays
 
     runners = {
-        "TridentTaskRunner, new process": (TridentTaskRunner(), "at most 100"),
-        "Prefect's process pool, reused process": (ProcessPoolTaskRunner(1), ""),
+        "TridentTaskRunner": (TridentTaskRunner(), "at most 100"),
+        "Prefect's process pool": (ProcessPoolTaskRunner(1), ""),
     }
     for name, (runner, target) in runners.items():
         wait_until_idle(server)
         first, *rest = flow(launches, task_runner=runner)()
-        show(f"submit to start: {name}"[:51], rest, target)
+        show(f"submit to start: {name}", rest, target)
         show("  the first of a flow run", [first])
 
 

@@ -28,7 +28,7 @@ CARRY_SURCHARGE = 2.4
 STEP_RUNS = 3
 STEP_SIZE = 4.2
 # A run further out than this is pulled in before it joins the fit.
-OUTLIER = 4.0
+OUTLIER = 8.0
 # Noise is taken to be at least this share of the level: smaller steps change no request.
 NOISE_FLOOR = 0.01
 # A long series is examined in windows, each with half of the last for its baseline.

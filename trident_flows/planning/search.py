@@ -12,7 +12,7 @@ from trident_flows.planning.problem import Layout
 from trident_flows.planning.solver import SolverError
 
 GOOD_GAP = 0.005
-MAX_STEPS = 8
+MAX_STEPS = 10
 MAX_PATTERNS = 400
 # From this many nodes on, rounding to whole nodes costs little, and column generation pays.
 LARGE_POOL = 16

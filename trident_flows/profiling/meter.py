@@ -80,12 +80,14 @@ class Meter:
         self._huge_pages = proc.huge_page_faults()
         self._wait = proc.cpu_wait_seconds()
         self._io = proc.io_bytes()
-        self._usage = _usage()
+        # The clock's window encloses the CPU's, or a brief call would seem to use several cores.
         self._started = time.perf_counter()
+        self._usage = _usage()
 
     def stop(self) -> Reading:
+        usage = _usage()
         runtime = time.perf_counter() - self._started
-        usage, io, wait = _usage(), proc.io_bytes(), proc.cpu_wait_seconds()
+        io, wait = proc.io_bytes(), proc.cpu_wait_seconds()
         memory = proc.memory(os.getpid()) or _NOTHING
         is_ours = self._was_reset or memory.high_water > self._memory.high_water
         faulted = (usage.faults - self._usage.faults) * mmap.PAGESIZE
