@@ -31,7 +31,8 @@ def new_model() -> tuple[Any, Any]:
         raise SolverError(message) from error
     except Exception as error:
         raise SolverError(f"the solver did not load: {error!r}") from error
-    model.verbose, model.threads = 0, 1
+    # With `threads = 1` CBC starts a thread, and now and then waits ten seconds for it.
+    model.verbose, model.threads = 0, 0
     # On models this small, CBC's preparations cost more than the search that they save.
     model.preprocess, model.pump_passes, model.cut_passes = 0, 0, 1
     return mip, model
