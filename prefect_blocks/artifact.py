@@ -18,6 +18,7 @@ KEY = "trident-plan"
 MAX_REVISIONS = 12
 
 _BASES = {
+    **dict.fromkeys(("similar", "owner", "others"), "other tasks"),
     "fingerprint": "history",
     "task": "history",
     "declared": "declaration",

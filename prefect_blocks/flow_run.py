@@ -53,7 +53,13 @@ class _Submission:
 
 class FlowRun:
     def __init__(
-        self, launcher: Launcher, budget: Budget, store: Location, mode: Mode, match_limits: bool
+        self,
+        launcher: Launcher,
+        budget: Budget,
+        store: Location,
+        mode: Mode,
+        match_limits: bool,
+        risk: float,
     ) -> None:
         context = FlowRunContext.get()
         self._flow_run = context.flow_run if context else None
@@ -63,7 +69,7 @@ class FlowRun:
             "pipeline": context.flow.name if context and context.flow else None,
             "run_id": str(self._flow_run.id) if self._flow_run else None,
         }
-        self.session = Session(launcher, budget, store, mode, match_limits, identifiers)
+        self.session = Session(launcher, budget, store, mode, match_limits, identifiers, risk)
         self._handoff = Handoff()
         self._changed = threading.Condition(threading.RLock())
         self._known: dict[object, tuple[TaskSpec, tuple[str, ...]]] = {}

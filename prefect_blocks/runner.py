@@ -13,7 +13,7 @@ from prefect.tasks import Task
 
 from trident_flows.history.location import locate
 from trident_flows.model.errors import SettingError, warn_once
-from trident_flows.settings import Mode, resolve_mode
+from trident_flows.settings import Mode, resolve_mode, resolve_risk, stores_source
 from trident_flows.workers.budget import BudgetRequest
 from trident_flows.workers.launcher import Launcher
 
@@ -33,6 +33,7 @@ class TridentTaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
             `max_memory` are safe. With "match", it is stopped at its reservation.
         mode: "apply" uses learnt sizes. "advise" and "observe" keep the declared ones, and "off"
             runs tasks on plain threads. By default `TRIDENT_MODE`, else "apply".
+        risk: The share of attempts that may hit OOM. By default `TRIDENT_RISK`, else 0.03.
 
     Raises:
         SettingError: An argument is wrong.
@@ -46,11 +47,14 @@ class TridentTaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
         gpus: int | Sequence[str | int] | None = None,
         limits: Literal["keep", "match"] = "keep",
         mode: str | None = None,
+        risk: float | str | None = None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         if limits not in ("keep", "match"):
             raise SettingError(f"limits={limits!r} must be 'keep' or 'match'")
         resolve_mode(mode, Mode.APPLY)
+        resolve_risk(risk)
+        stores_source()
         self._budget = BudgetRequest.parse(memory, cpus, gpus)
         self._arguments: dict[str, Any] = {
             "memory": memory,
@@ -58,6 +62,7 @@ class TridentTaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
             "gpus": gpus,
             "limits": limits,
             "mode": mode,
+            "risk": risk,
         }
         self._lock = threading.Lock()
         self._launcher: Launcher | None = None
@@ -123,7 +128,14 @@ class TridentTaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
 
                 match_limits = self._arguments["limits"] == "match"
                 budget = self._budget.resolve()
-                self._run = FlowRun(self._launcher, budget, self._store, self._mode, match_limits)
+                self._run = FlowRun(
+                    self._launcher,
+                    budget,
+                    self._store,
+                    self._mode,
+                    match_limits,
+                    resolve_risk(self._arguments["risk"]),
+                )
         return self._run.submit(task, parameters, wait_for, dependencies)
 
     def cancel_all(self) -> None:

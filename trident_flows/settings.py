@@ -4,6 +4,7 @@ import os
 from enum import StrEnum
 
 from trident_flows.model.errors import SettingError
+from trident_flows.model.records import DEFAULT_RISK
 
 
 class Mode(StrEnum):
@@ -21,6 +22,27 @@ def resolve_mode(chosen: str | None, default: Mode) -> Mode:
         return Mode(str(value).lower())
     except ValueError:
         raise SettingError(f"{name}={value!r} must be one of {', '.join(Mode)}") from None
+
+
+def resolve_risk(chosen: float | str | None = None) -> float:
+    """The share of jobs that may hit OOM: the argument, else `TRIDENT_RISK`, else the default."""
+    name = "TRIDENT_RISK" if chosen is None else "risk"
+    value = os.environ.get(name, "").strip() or DEFAULT_RISK if chosen is None else chosen
+    text = str(value).strip()
+    try:
+        risk = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        risk = 0.0
+    if not 0.0001 <= risk <= 0.5:
+        raise SettingError(f"{name}={value!r} must be from 0.0001 to 0.5; 0.01 or '1%' is 1 in 100")
+    return risk
+
+
+def stores_source() -> bool:
+    value = os.environ.get("TRIDENT_STORE_SOURCE", "").strip().lower() or "true"
+    if value not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise SettingError(f"TRIDENT_STORE_SOURCE={value!r} must be true or false")
+    return value in ("true", "yes", "on", "1")
 
 
 def store_setting() -> str:

@@ -3,7 +3,16 @@ import sys
 
 import pytest
 
-from trident_flows.profiling.fingerprint import fingerprint, fingerprint_text
+from trident_flows.profiling.fingerprint import source_from_text, source_of
+
+
+def fingerprint(function):
+    return source_of(function).fingerprint
+
+
+def fingerprint_text(text):
+    return source_from_text(text).fingerprint
+
 
 FILES = {
     "main.py": """

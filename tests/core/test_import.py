@@ -2,8 +2,8 @@ import gzip
 
 import pytest
 from support import GIB, history, trident, trident_json
-
 from trident_flows.history.importers.trident_csv import read_attempts
+
 from trident_flows.model.errors import InputFileError
 from trident_flows.profiling.fingerprint import fingerprint_text
 

@@ -1,39 +1,23 @@
 """Answers questions about tasks from an up-to-date store."""
 
 import difflib
+import time
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from trident_flows.advisor import upkeep
-from trident_flows.drift.series import PEAK_MEMORY
+from trident_flows.advisor.briefing import Briefing, Evidence
 from trident_flows.history.location import Location
 from trident_flows.history.store import Store
 from trident_flows.model.errors import TridentError
 from trident_flows.model.records import Alarm, Attempt, Bounds, Declaration, Recommendation, Status
-from trident_flows.sizing.policy import Sizer
-
-# Sizing reads this many of a task's latest successes and OOMs, however long its history.
-WINDOW = 1000
+from trident_flows.settings import resolve_risk
+from trident_flows.sizing.policy import Policy
 
 
 class UnknownTaskError(TridentError):
     pass
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """A task's latest successes and OOMs, oldest first, and its alarms."""
-
-    attempts: list[Attempt]
-    alarms: list[Alarm]
-
-    def stale_before(self, metric: str = PEAK_MEMORY) -> float | None:
-        return max((a.started for a in self.alarms if a.metric == metric), default=None)
-
-    def fresh(self, metric: str = PEAK_MEMORY) -> list[Attempt]:
-        start = self.stale_before(metric)
-        return [attempt for attempt in self.attempts if start is None or attempt.time >= start]
 
 
 @dataclass(frozen=True)
@@ -63,6 +47,7 @@ class Advisor:
 
     def __init__(self, location: Location) -> None:
         self.store = Store(location)
+        self.briefing = Briefing(self.store)
         try:
             self.catch_up()
         except BaseException:
@@ -86,22 +71,23 @@ class Advisor:
         self.check_drift(None if task is None else [task])
         return self.store.alarms(task)
 
-    def evidence(self, task: str) -> Evidence:
-        """As of the last check for drift."""
-        attempts = self.store.finished(task, last=WINDOW, statuses=[Status.SUCCEEDED, Status.OOM])
-        return Evidence(attempts, self.store.alarms(task))
-
-    def summary(self, task: str, input_bytes: int | None = None) -> Summary:
+    def summary(
+        self, task: str, input_bytes: int | None = None, risk: float | None = None
+    ) -> Summary:
         """The task as it was last declared and written, and the size of its next attempt."""
         last = self.store.finished(task, last=1) or list(self.store.attempts(task, last=1))
         if not last:
             raise UnknownTaskError(self.describe_unknown(task))
         self.check_drift([task])
-        declared, evidence = last[0].declaration(), self.evidence(task)
-        sizer = Sizer(evidence.attempts, last[0].fingerprint, evidence.stale_before())
-        return Summary(
-            declared, last[0], evidence, sizer.recommend(declared, input_bytes, Bounds())
-        )
+        latest, evidence = last[0], Evidence.read(self.store, task)
+        launch = replace(latest.launch(), input_bytes=input_bytes, at=time.time())
+        policy = Policy(resolve_risk(risk), self.briefing.model)
+        evidence.tell(policy)
+        self.briefing.tell_of_code(policy, launch)
+        if policy.would_borrow(launch.declared):
+            self.check_drift()
+            self.briefing.tell_of_others(policy)
+        return Summary(launch.declared, latest, evidence, policy.recommend(launch, Bounds()))
 
     def describe_unknown(self, task: str) -> str:
         close = difflib.get_close_matches(task, self.store.task_names(), n=1)

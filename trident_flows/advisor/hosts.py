@@ -53,11 +53,13 @@ def _airflow_run() -> dict[str, Any] | None:
     if contexts is None:
         return None
     try:
-        instance = contexts.get_current_context()["ti"]
+        context = contexts.get_current_context()
     except RuntimeError:  # Airflow is loaded, but no task is running.
         return None
+    instance = context["ti"]
     return {
         "origin": "airflow",
+        "owner": getattr(context.get("task"), "owner", None),
         "pipeline": instance.dag_id,
         "run_id": instance.run_id,
         "task_run_id": str(instance.id),

@@ -11,7 +11,7 @@ from typing import Any
 from trident_flows.advisor.recorder import recorder_for, start_record
 from trident_flows.history.location import Location
 from trident_flows.model.errors import warn_once
-from trident_flows.model.records import Declaration, Status
+from trident_flows.model.records import GPU_OOM_ERROR, Declaration, Status
 from trident_flows.model.units import MIB
 from trident_flows.profiling import proc
 from trident_flows.profiling.board import Request, Sample
@@ -121,7 +121,8 @@ class Observation:
     def _outcome(self, error: BaseException | None, peak: int) -> Status:
         if error is None:
             return Status.SUCCEEDED
-        if isinstance(error, MemoryError):
+        on_gpu = type(error).__name__ == GPU_OOM_ERROR and self.attempt.declared_gpus
+        if on_gpu or isinstance(error, MemoryError):
             return Status.OOM
         # The kernel may have taken one of the task's children, which the task then reports.
         limit = self.attempt.memory_limit_bytes

@@ -13,9 +13,10 @@ from typing import Any
 from trident_flows.history.journal import Entry, Journal
 from trident_flows.history.location import Location
 from trident_flows.model.errors import logger, warn_once
-from trident_flows.model.records import Attempt, Declaration, Status
+from trident_flows.model.records import Attempt, Declaration, Source, Status
 from trident_flows.profiling import proc
 from trident_flows.profiling.helper import COURIER, start_helper
+from trident_flows.settings import stores_source
 
 EXIT_FLUSH_S = 8.0
 
@@ -28,6 +29,13 @@ class Recorder:
         self.journal = Journal(store)
         # Tasks whose recommendations are logged at exit.
         self.to_advise: set[str] = set()
+        self._fingerprints: set[str] = set()
+
+    def record_source(self, source: Source | None) -> None:
+        if source and source.fingerprint not in self._fingerprints:
+            if source.text and stores_source():
+                self.record(source)
+            self._fingerprints.add(source.fingerprint)
 
     def record(self, entry: Entry) -> None:
         try:
@@ -71,7 +79,7 @@ def warn_spooled(store: Location, problem: str) -> None:
     )
 
 
-def start_record(declared: Declaration, **known: Any) -> Attempt:
+def start_record(declared: Declaration, owner: str | None = None, **known: Any) -> Attempt:
     """The record of an attempt that starts now, and whose end this process will write."""
     host, process = _whereabouts(os.getpid())
     return Attempt(
@@ -83,6 +91,9 @@ def start_record(declared: Declaration, **known: Any) -> Attempt:
         process=process,
         declared_memory_bytes=declared.memory_bytes,
         declared_cpus=declared.cpus,
+        declared_gpus=declared.gpus or None,
+        declared_gpu_memory_bytes=declared.gpu_memory_bytes,
+        owner=declared.owner or owner,
         max_memory_bytes=declared.max_memory_bytes,
         oom_retries=declared.oom_retries,
         **known,

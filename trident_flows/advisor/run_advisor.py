@@ -3,9 +3,11 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
-from trident_flows.advisor.advisor import WINDOW, Advisor, Evidence
+from trident_flows.advisor.advisor import Advisor
+from trident_flows.advisor.briefing import Evidence
 from trident_flows.advisor.recorder import recorder_for, warn_spooled
 from trident_flows.history.location import Location
 from trident_flows.model.errors import StoreError, warn_once
@@ -14,89 +16,97 @@ from trident_flows.model.records import (
     Attempt,
     Bounds,
     Declaration,
+    Launch,
     Recommendation,
     Run,
+    Source,
     Status,
 )
 from trident_flows.sizing.duration import Duration, Timer
-from trident_flows.sizing.policy import Sizer
+from trident_flows.sizing.policy import Policy
+from trident_flows.sizing.resource import Resource
+from trident_flows.sizing.track import WINDOW
 
 T = TypeVar("T")
 
-# The first attempts of a run to finish are its smallest, so the run's own results lower sizes
-# only in batches of this many. An OOM or an overrun raises them at once.
+# An attempt is sized when it becomes ready. Those still waiting are sized again after this many
+# results, and at once after an OOM or an overrun.
 BATCH = 50
+# Of the tasks that ran outside any run and are not yet summarised, a launch waits for this many.
+CATCH_UP_TASKS = 20
 
 
 @dataclass
 class _Task:
     evidence: Evidence
-    # This run's attempts that `evidence` does not hold yet.
-    recent: list[Attempt] = field(default_factory=list)
-    sizers: dict[str | None, Sizer] = field(default_factory=dict)
+    timed: list[Attempt]
+    finished: int = 0
     timer: Timer | None = None
+    fingerprints: set[str | None] = field(default_factory=set)
 
 
 class RunAdvisor:
-    def __init__(self, location: Location, bounds: Bounds) -> None:
+    def __init__(self, location: Location, bounds: Bounds, risk: float) -> None:
         self.bounds = bounds
         self.recorder = recorder_for(location)
-        self._location = location
+        self._location, self._risk = location, risk
         self._lock = threading.RLock()
         self._tasks: dict[str, _Task] = {}
         self._advisor: Advisor | None = None
         self._is_down = False
+        self._knows_others = False
 
-    def recommend(
-        self, declared: Declaration, fingerprint: str | None, input_bytes: int | None
-    ) -> Recommendation:
+    def recommend(self, launch: Launch, source: Source | None = None) -> Recommendation:
         with self._lock:
-            task = self._task(declared.task)
             try:
-                if fingerprint not in task.sizers:
-                    stale_before = task.evidence.stale_before()
-                    task.sizers[fingerprint] = Sizer(
-                        task.evidence.attempts, fingerprint, stale_before
-                    )
-                return task.sizers[fingerprint].recommend(declared, input_bytes, self.bounds)
+                return self._briefed(launch, source).recommend(launch, self.bounds)
             except Exception as error:
-                warn_once(
-                    "sizing", f"sizing failed, so {declared.task} runs as declared: {error!r}"
-                )
-                return self.as_declared(declared)
+                task = launch.declared.task
+                warn_once("sizing", f"sizing failed, so {task} runs as declared: {error!r}")
+                return self.as_declared(launch.declared)
+
+    def retry(self, launch: Launch, failed: Attempt, retry: int) -> tuple[Resource, int]:
+        """What `failed` ran out of, and how much of it retry number `retry` gets."""
+        resource = Resource.GPU_MEMORY if failed.ran_out_of_gpu_memory else Resource.MEMORY
+        arguments = (launch, resource.failed_at(failed), retry, self.bounds, resource)
+        with self._lock:
+            try:
+                return resource, self._policy.retry(*arguments)
+            except Exception as error:
+                warn_once("sizing", f"sizing failed, so retries ignore history: {error!r}")
+                return resource, Policy().retry(*arguments)
 
     def as_declared(self, declared: Declaration) -> Recommendation:
-        return Sizer([], None).recommend(declared, None, self.bounds)
+        return Policy().recommend(Launch(declared), self.bounds)
 
     def duration(self, name: str, input_bytes: int | None) -> Duration | None:
         with self._lock:
-            task = self._task(name)
             try:
-                task.timer = task.timer or Timer(task.evidence.fresh("runtime") + task.recent)
+                task = self._task(name)
+                task.timer = task.timer or Timer(task.timed)
                 return task.timer.expect(input_bytes)
             except Exception as error:
                 warn_once("timing", f"the run time of {name} could not be predicted: {error!r}")
                 return None
 
     def learn(self, attempt: Attempt) -> bool:
-        """Take in a finished attempt. True if the task's sizes may have changed."""
+        """Take in a finished attempt. True if the task's waiting attempts should be sized again."""
         if attempt.status not in (Status.SUCCEEDED, Status.OOM):
             return False
         with self._lock:
-            task = self._task(attempt.task)
-            task.recent.append(attempt)
-            if len(task.recent) <= 5:
+            try:
+                task = self._task(attempt.task)
+                self._policy.observe(attempt)
+            except Exception as error:
+                warn_once("learning", f"an attempt of {attempt.task} was not learnt: {error!r}")
+                return False
+            task.timed = [*task.timed[1 - WINDOW :], attempt]
+            task.finished += 1
+            is_batch = task.finished % BATCH == 0
+            if task.finished <= 5 or is_batch:
                 task.timer = None
             overran = (attempt.peak_memory_bytes or 0) > (attempt.granted_memory_bytes or 0)
-            if len(task.recent) >= BATCH:
-                news, rest = task.recent, []
-            elif overran or attempt.status is Status.OOM:
-                news, rest = task.recent[-1:], task.recent[:-1]
-            else:
-                return False
-            attempts = sorted(task.evidence.attempts + news, key=lambda a: a.time)[-WINDOW:]
-            self._tasks[attempt.task] = _Task(Evidence(attempts, task.evidence.alarms), rest)
-            return True
+            return is_batch or overran or attempt.status is Status.OOM
 
     def last_run(self, pipeline: str) -> Run | None:
         runs = self._ask(lambda advisor: advisor.store.runs(pipeline, last=1))
@@ -118,13 +128,36 @@ class RunAdvisor:
             self._advisor.store.close()
         return alarms
 
+    @cached_property
+    def _policy(self) -> Policy:
+        return Policy(self._risk, self._ask(lambda advisor: advisor.briefing.model))
+
+    def _briefed(self, launch: Launch, source: Source | None) -> Policy:
+        task, policy = self._task(launch.declared.task), self._policy
+
+        def meet_others(advisor: Advisor) -> None:
+            advisor.check_drift(advisor.store.undigested(CATCH_UP_TASKS))
+            advisor.briefing.tell_of_others(policy)
+
+        if launch.fingerprint not in task.fingerprints:
+            task.fingerprints.add(launch.fingerprint)
+            if source and source.text:
+                policy.read_code(source.fingerprint, source.text)
+            self._ask(lambda advisor: advisor.briefing.tell_of_code(policy, launch))
+        if not self._knows_others and policy.would_borrow(launch.declared):
+            self._knows_others = True
+            self._ask(meet_others)
+        return policy
+
     def _task(self, name: str) -> _Task:
         def load(advisor: Advisor) -> Evidence:
             advisor.check_drift([name])  # Nothing to do unless the last run could not.
-            return advisor.evidence(name)
+            return Evidence.read(advisor.store, name)
 
         if name not in self._tasks:
-            self._tasks[name] = _Task(self._ask(load) or Evidence([], []))
+            evidence = self._ask(load) or Evidence(name, [], [])
+            self._tasks[name] = _Task(evidence, evidence.fresh("runtime"))
+            evidence.tell(self._policy)
         return self._tasks[name]
 
     def _ask(self, question: Callable[[Advisor], T]) -> T | None:

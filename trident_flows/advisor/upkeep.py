@@ -1,13 +1,18 @@
-"""Brings a store up to date: spooled records, attempts that died unseen, and drift."""
+"""Brings a store up to date: spooled records, attempts that died unseen, drift and digests."""
 
 import time
 from collections.abc import Collection
+from dataclasses import replace
 
+from trident_flows.advisor.briefing import Evidence
 from trident_flows.drift.cusum import WINDOW
 from trident_flows.drift.series import PERIOD_S, RunSummary, find_alarms, summarise
 from trident_flows.history.store import Store, Unchecked
 from trident_flows.model.records import NEAR_LIMIT, Attempt, Heartbeat, Status
 from trident_flows.profiling import proc
+from trident_flows.sizing.borrowing import Digest
+from trident_flows.sizing.policy import Policy
+from trident_flows.sizing.tokens import TOKENS, token_vector
 
 # Several missed deliveries, plus room for clocks that disagree.
 LOST_AFTER_S = 120.0
@@ -39,7 +44,22 @@ def check_drift(store: Store, tasks: Collection[str] | None = None) -> None:
         found = find_alarms(pending.task, kept + new, since, earlier)
         # Half a window, so that the next check is done in one.
         recent = (kept + new)[-WINDOW // 2 :]
-        store.save_check(pending._replace(since=since, recent_runs=recent), found)
+        digests = _digests(
+            store, replace(Evidence.read(store, pending.task), alarms=earlier + found)
+        )
+        ended = max((digest.ended for digest in digests.values()), default=None)
+        store.save_check(pending._replace(since=since, recent_runs=recent), found, digests, ended)
+
+
+def _digests(store: Store, evidence: Evidence) -> dict[str, Digest]:
+    """What new tasks may borrow from this one. Its code's token features are cached on the way."""
+    policy = Policy()
+    evidence.tell(policy)
+    digests = policy.digests(evidence.task)
+    codes = {digest.fingerprint for digest in digests.values() if digest.fingerprint}
+    texts = store.learnt.sources(codes - store.learnt.embeddings(TOKENS, codes).keys())
+    store.learnt.save_embeddings(TOKENS, {code: token_vector(text) for code, text in texts.items()})
+    return {str(resource): digest for resource, digest in digests.items()}
 
 
 def _still_valid(pending: Unchecked) -> tuple[list[RunSummary], float]:

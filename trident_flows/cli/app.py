@@ -1,12 +1,13 @@
 """The commands and their options. Each imports what it needs, so that all start quickly."""
 
+from enum import StrEnum
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trident_flows.cli.output import Format, say
+from trident_flows.cli.output import ExportFormat, Format, say
 
 if TYPE_CHECKING:
     from trident_flows.advisor.advisor import Advisor
@@ -26,6 +27,29 @@ InputBytes = Annotated[
         metavar="N", help="The input's size: bytes, or a quantity like 200Mi.", show_default=False
     ),
 ]
+Risk = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SHARE",
+        help="The share of jobs that may hit OOM. By default TRIDENT_RISK, else 0.03.",
+        show_default=False,
+    ),
+]
+Last = Annotated[
+    int, typer.Option(min=1, metavar="N", help="How many of the store's newest attempts to use.")
+]
+
+
+class Encoder(StrEnum):
+    TOKENS = "tokens"
+    SENTENCE = "sentence"
+    LORA = "lora"
+
+
+def _risk(text: str | None) -> float:
+    from trident_flows.settings import resolve_risk
+
+    return resolve_risk(text)
 
 
 def _open(db: str | None) -> "Advisor":
@@ -60,12 +84,12 @@ def _root(
 
 
 @app.command()
-def status(form: Form = Format.TABLE, db: Db = None) -> None:
+def status(risk: Risk = None, form: Form = Format.TABLE, db: Db = None) -> None:
     """Every task's declared, used and recommended memory."""
     from trident_flows.cli import tasks
 
     with _open(db) as advisor:
-        tasks.status(advisor, form)
+        tasks.status(advisor, _risk(risk), form)
 
 
 @app.command()
@@ -87,26 +111,34 @@ def history(
 
 @app.command()
 def recommend(
-    task: Task, input_bytes: InputBytes = None, form: Form = Format.TABLE, db: Db = None
+    task: Task,
+    input_bytes: InputBytes = None,
+    risk: Risk = None,
+    form: Form = Format.TABLE,
+    db: Db = None,
 ) -> None:
     """The size of a task's next attempt."""
     from trident_flows.cli import tasks
 
     size = _input_size(input_bytes)
     with _open(db) as advisor:
-        tasks.recommend(advisor.summary(task, size), form)
+        tasks.recommend(advisor.summary(task, size, _risk(risk)), form)
 
 
 @app.command()
 def explain(
-    task: Task, input_bytes: InputBytes = None, form: Form = Format.TABLE, db: Db = None
+    task: Task,
+    input_bytes: InputBytes = None,
+    risk: Risk = None,
+    form: Form = Format.TABLE,
+    db: Db = None,
 ) -> None:
     """The evidence behind a task's size, and each step from it to the number."""
     from trident_flows.cli import tasks
 
     size = _input_size(input_bytes)
     with _open(db) as advisor:
-        tasks.explain(advisor.summary(task, size), form)
+        tasks.explain(advisor.summary(task, size, _risk(risk)), form)
 
 
 @app.command()
@@ -134,13 +166,112 @@ def plan(
 @app.command("import")
 def import_(
     files: Annotated[
-        list[Path], typer.Argument(help="CSV files, gzipped or not.", show_default=False)
+        list[Path],
+        typer.Argument(
+            help="CSV, JSON Lines, Nextflow traces or sacct -P output.", show_default=False
+        ),
     ],
     form: Form = Format.TABLE,
     db: Db = None,
 ) -> None:
     """Add finished attempts from files. If any row is bad, nothing is added."""
-    from trident_flows.cli import records
+    from trident_flows.cli import transfer
 
     with _open(db) as advisor:
-        records.import_files(advisor, files, form)
+        transfer.import_files(advisor, files, form)
+
+
+@app.command()
+def export(
+    file: Annotated[
+        Path | None, typer.Argument(help="By default, standard output.", show_default=False)
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The same as FILE.", show_default=False)
+    ] = None,
+    task: Annotated[str | None, typer.Option(help="Only this task.", show_default=False)] = None,
+    form: Annotated[
+        ExportFormat | None,
+        typer.Option(
+            "--format", "-f", case_sensitive=False, help="By default, as FILE ends, else csv."
+        ),
+    ] = None,
+    db: Db = None,
+) -> None:
+    """Write every finished attempt, and its code, in a form that `import` reads back."""
+    from trident_flows.cli import transfer
+
+    if file and output:
+        raise typer.BadParameter("give FILE or --output, not both; a task goes after --task")
+    with _open(db) as advisor:
+        transfer.export(advisor, file or output, task, form)
+
+
+@app.command()
+def backtest(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(help="As for `import`. By default, the store.", show_default=False),
+    ] = None,
+    risk: Risk = None,
+    decisions: Annotated[
+        Path | None,
+        typer.Option(metavar="OUT.csv", help="Write each size we grant.", show_default=False),
+    ] = None,
+    last: Last = 50_000,
+    form: Form = Format.TABLE,
+    db: Db = None,
+) -> None:
+    """Replay jobs, and compare what Trident and other policies would have wasted."""
+    from trident_flows.cli import backtests
+
+    accepted = _risk(risk)
+    if decisions and files and len(files) > 1:
+        raise typer.BadParameter("--decisions numbers the rows of one file; give only one")
+    if files:
+        traces = [backtests.Trace.of_file(path) for path in files]
+    else:
+        with _open(db) as advisor:
+            traces = [backtests.Trace.of_store(advisor, last)]
+    backtests.backtest(traces, accepted, decisions, form)
+
+
+@app.command()
+def train(
+    encoder: Annotated[
+        Encoder, typer.Option(case_sensitive=False, help="How code is read.")
+    ] = Encoder.TOKENS,
+    model: Annotated[
+        str | None,
+        typer.Option(help="A neural encoder's model: a name or a folder.", show_default=False),
+    ] = None,
+    epochs: Annotated[int, typer.Option(min=1, help="Passes of LoRA over the code.")] = 2,
+    last: Last = 50_000,
+    risk: Risk = None,
+    form: Form = Format.TABLE,
+    db: Db = None,
+) -> None:
+    """Fit the code model, the gate and the fusion weight. Adopt them only if they do better."""
+    from trident_flows.cli import learning
+
+    accepted = _risk(risk)
+    with _open(db) as advisor:
+        learning.train(advisor, encoder.value, model, epochs, last, accepted, form)
+
+
+@app.command()
+def embed(
+    modules: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Python files or modules to run and find tasks in.", show_default=False
+        ),
+    ] = None,
+    form: Form = Format.TABLE,
+    db: Db = None,
+) -> None:
+    """Let a neural encoder read new code before its first launch."""
+    from trident_flows.cli import learning
+
+    with _open(db) as advisor:
+        learning.embed(advisor, modules or [], form)

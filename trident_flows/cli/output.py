@@ -1,17 +1,23 @@
 """Prints rows as a table for people, or as JSON or CSV for programs."""
 
 import csv
+import gzip
+import io
 import json
+import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from trident_flows.model.errors import InputFileError
 from trident_flows.model.records import has_control_characters
 
 Row = Mapping[str, Any]
@@ -21,6 +27,12 @@ class Format(StrEnum):
     TABLE = "table"
     JSON = "json"
     CSV = "csv"
+
+
+class ExportFormat(StrEnum):
+    CSV = "csv"
+    JSONL = "jsonl"
+    JSON = "json"
 
 
 class Column(NamedTuple):
@@ -37,6 +49,10 @@ def moment(seconds: float) -> str:
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}"
 
 
 def print_rows(
@@ -63,6 +79,40 @@ def print_rows(
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
+
+
+def print_one(row: Row, form: Format) -> None:
+    """As a JSON object, or a CSV of one row. What is nested is for JSON alone."""
+    if form is Format.JSON:
+        print_json(row)
+    else:
+        print_rows([row], [key for key in row if key != "steps"], [], form)
+
+
+@contextmanager
+def writing(path: Path | None, never: str) -> Iterator[TextIO]:
+    """Standard output, or a file that appears whole or not at all. It may not replace `never`."""
+    if path is None or str(path) == "-":
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", newline="")
+        yield sys.stdout
+        return
+    if path.exists() and os.path.exists(never) and path.samefile(never):
+        raise InputFileError(f"{path} is what is being read; write to another file")
+    is_special = path.exists() and not path.is_file()  # A pipe, or a device.
+    target = path if is_special else path.resolve()
+    draft = target if is_special else target.with_name(f".{target.name}.{os.getpid()}")
+    opener: Any = gzip.open if path.suffix == ".gz" else open
+    try:
+        with opener(draft, "wt", encoding="utf-8", newline="") as file:
+            yield file
+        if not is_special:
+            draft.replace(target)
+    except OSError as error:
+        raise InputFileError(f"cannot write {path}: {error.strerror or error}") from None
+    finally:
+        if not is_special and draft.exists():
+            draft.unlink()
 
 
 def say(text: str = "", style: str = "") -> None:

@@ -1,16 +1,12 @@
-"""Commands that list or add stored records: history, drift and import."""
+"""Commands that list stored records: history and drift."""
 
 import sys
-from collections.abc import Iterator
 from dataclasses import fields
-from pathlib import Path
 
 from trident_flows.advisor.advisor import Advisor, UnknownTaskError
-from trident_flows.cli.output import Column, Format, moment, number, print_json, print_rows, say
-from trident_flows.history.importers.trident_csv import read_attempts
+from trident_flows.cli.output import Column, Format, moment, number, print_rows, say
 from trident_flows.model.records import Alarm, Attempt
 from trident_flows.model.units import format_memory
-from trident_flows.profiling.fingerprint import fingerprint_text
 
 TABLE_ROWS = 100
 _INTERNAL = ("process", "heartbeat")
@@ -54,29 +50,6 @@ def drift(advisor: Advisor, task: str | None, form: Format) -> None:
         raise UnknownTaskError(advisor.describe_unknown(task))  # A typo must not read as calm.
     keys = [field.name for field in fields(Alarm)]
     print_rows(map(vars, advisor.alarms(task)), keys, _DRIFT_COLUMNS, form, "No drift found.")
-
-
-def import_files(advisor: Advisor, files: list[Path], form: Format) -> None:
-    read = 0
-    tasks: set[str] = set()
-
-    def attempts() -> Iterator[Attempt]:
-        nonlocal read
-        for path in files:
-            for attempt in read_attempts(path, fingerprint_text):
-                read += 1
-                tasks.add(attempt.task)
-                yield attempt
-
-    added = advisor.store.add_new(attempts())
-    advisor.check_drift(tasks)
-    result = {"rows": read, "added": added, "already_known": read - added, "tasks": len(tasks)}
-    if form is Format.JSON:
-        print_json(result)
-    elif form is Format.CSV:
-        print_rows([result], list(result), [], form)
-    else:
-        say(f"Added {added} attempt(s) of {len(tasks)} task(s); {read - added} were already known.")
 
 
 def _note_if_unknown(advisor: Advisor, task: str | None) -> None:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from trident_flows.advisor.advisor import Advisor, Summary
-from trident_flows.cli.output import Column, Format, moment, number, print_json, print_rows, say
-from trident_flows.model.records import Status
+from trident_flows.cli.output import Column, Format, moment, number, print_one, print_rows, say
+from trident_flows.model.records import Recommendation, Status
 from trident_flows.model.units import format_memory
 
 _STATUS_COLUMNS = [
@@ -17,17 +17,33 @@ _STATUS_COLUMNS = [
     Column("OOMs", "ooms", number),
     Column("Note", "note"),
 ]
+_BASES = {
+    "fingerprint": "history of the same code",
+    "task": "history of the same task",
+    "similar": "history of similar code",
+    "owner": "history of the same owner or pipeline",
+    "others": "history of other tasks",
+    "declared": "the declared size",
+    "default": "the default size",
+}
+_ROUTES = {
+    "declared": "",
+    "history": ", with no trained code model",
+    "bypass": "; the gate skipped the code model",
+    "fusion": ", fused with the code model",
+}
 
 
-def status(advisor: Advisor, form: Format) -> None:
-    rows = (_status_row(advisor.summary(task)) for task in advisor.store.task_names())
+def status(advisor: Advisor, risk: float, form: Format) -> None:
+    rows = (_status_row(advisor.summary(task, risk=risk)) for task in advisor.store.task_names())
     empty = f"No tasks in {advisor.store.location} yet. Run one that has @trident_task."
     print_rows(rows, [column.key for column in _STATUS_COLUMNS], _STATUS_COLUMNS, form, empty)
 
 
 def _status_row(summary: Summary) -> dict[str, Any]:
     advice, alarms = summary.recommendation, summary.evidence.alarms
-    notes = [] if advice.basis in ("fingerprint", "task") else ["not enough data"]
+    notes = [] if advice.basis in ("fingerprint", "task") else ["borrowed from other tasks"]
+    notes = ["not enough data"] if advice.route == "declared" else notes
     if summary.latest.shared_process and summary.used_bytes is None:
         notes = ["shares its process"]
     if (
@@ -52,32 +68,49 @@ def _status_row(summary: Summary) -> dict[str, Any]:
 def recommend(summary: Summary, form: Format) -> None:
     advice = summary.recommendation
     if form is Format.TABLE:
-        say(
-            f"{advice.task}: memory {format_memory(advice.memory_bytes)}, cpus {advice.cpus:g}",
-            "bold",
-        )
+        say(_headline(advice), "bold")
         for reason in advice.reasons:
             say(f"  - {reason}")
     else:
-        _print_one(vars(advice), form)
+        print_one(_as_row(advice), form)
+
+
+def _headline(advice: Recommendation) -> str:
+    gpu = (
+        f", gpu_memory {format_memory(advice.gpu_memory_bytes)}" if advice.gpu_memory_bytes else ""
+    )
+    return f"{advice.task}: memory {format_memory(advice.memory_bytes)}, cpus {advice.cpus:g}{gpu}"
+
+
+def _as_row(advice: Recommendation) -> dict[str, Any]:
+    steps = [
+        {"resource": step.resource, "step": step.name, "bytes": step.size, "text": step.text}
+        for step in advice.steps
+    ]
+    return vars(advice) | {"steps": steps}
 
 
 def explain(summary: Summary, form: Format) -> None:
     facts = _facts(summary)
     if form is not Format.TABLE:
-        _print_one(facts, form)
+        print_one(facts, form)
         return
     for title, text in _evidence_lines(summary, facts):
         say(f"{title:<11}{text}")
     say()
-    recommend(summary, form)
+    advice = summary.recommendation
+    say(_headline(advice), "bold")
+    for step in advice.steps:
+        name = step.name if step.resource == "memory" else f"GPU {step.name}"
+        say(f"  {name:<17}{format_memory(step.size) if step.size else '':>8}  {step.text}")
+    say(f"  {advice.reasons[-1]}")
 
 
 def _facts(summary: Summary) -> dict[str, Any]:
     counted = [attempt for attempt in summary.evidence.fresh() if attempt.has_own_peak]
     peaks = sorted(attempt.peak_memory_bytes or 0 for attempt in counted)
     inputs = [attempt.input_bytes for attempt in counted if attempt.input_bytes is not None]
-    return vars(summary.recommendation) | {
+    return _as_row(summary.recommendation) | {
         "fingerprint": summary.latest.fingerprint,
         "declared_memory_bytes": summary.declared.memory_bytes,
         "max_memory_bytes": summary.declared.max_memory_bytes,
@@ -103,6 +136,7 @@ def _evidence_lines(summary: Summary, facts: dict[str, Any]) -> list[tuple[str, 
     lines = [
         ("Task", f"{summary.task}, code {latest.fingerprint or 'unknown'}"),
         ("Declared", f"memory {declared}, max_memory {most}"),
+        ("Route", f"{_BASES[facts['basis']]}{_ROUTES[facts['route']]}"),
         ("Last run", f"{moment(latest.time)}, {latest.status}, granted {granted}"),
     ]
     if facts["highest_peak_bytes"] is not None:
@@ -114,10 +148,3 @@ def _evidence_lines(summary: Summary, facts: dict[str, Any]) -> list[tuple[str, 
         lines.append(("Inputs", f"{size('smallest_input_bytes')} to {size('largest_input_bytes')}"))
     lines.append(("OOMs", str(facts["ooms"])))
     return lines + [("Drift", text) for text in facts["drift"] or ["none found"]]
-
-
-def _print_one(row: dict[str, Any], form: Format) -> None:
-    if form is Format.JSON:
-        print_json(row)
-    else:
-        print_rows([row], list(row), [], form)

@@ -62,11 +62,16 @@ def _rows(attempts: list[Attempt]) -> list[list[float | None]]:
 
 
 def find_alarms(
-    task: str, runs: Sequence[RunSummary], since: float, earlier: Sequence[Alarm]
+    task: str,
+    runs: Sequence[RunSummary],
+    since: float,
+    earlier: Sequence[Alarm],
+    metrics: Sequence[str] = METRICS,
 ) -> list[Alarm]:
     """Alarms raised from `since` on. `earlier` are those before it, oldest first."""
     alarms = []
-    for column, metric in enumerate(METRICS, start=1):
+    for metric in metrics:
+        column = 1 + METRICS.index(metric)
         start = next((a.started for a in reversed(earlier) if a.metric == metric), None)
         usable = []
         for run in runs:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
 
 from trident_flows.history.location import Location
 from trident_flows.history.schema import HEAD, VERSION_TABLE
@@ -24,6 +25,8 @@ class Database:
 
     def __init__(self, location: Location) -> None:
         self.location = location
+        # Makes a statement that has `on_conflict_do_nothing`.
+        self.insert: Any = sqlite.insert if location.is_file else postgresql.insert
         with self._explaining():
             self.engine = _sqlite(location) if location.is_file else _postgres(location)
         try:

@@ -12,7 +12,7 @@ import time
 from typing import Any
 
 from trident_flows.history.location import Location
-from trident_flows.model.records import Attempt, Heartbeat, Run
+from trident_flows.model.records import Attempt, Heartbeat, Run, Source
 
 FORMAT = 1
 RECORDS = ".records"
@@ -20,7 +20,7 @@ HEARTBEATS = ".heartbeats"
 # A reader deletes a file only once its writer has left it.
 ROTATE_BYTES = 4 * 2**20
 
-Entry = Attempt | Heartbeat | Run
+Entry = Attempt | Heartbeat | Run | Source
 
 
 def try_lock(descriptor: int) -> bool:

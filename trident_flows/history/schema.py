@@ -7,6 +7,7 @@ from sqlalchemy import (
     Column,
     Double,
     Index,
+    LargeBinary,
     MetaData,
     Table,
     Text,
@@ -30,6 +31,7 @@ attempts = Table(
     Column("fingerprint", Text),
     Column("origin", Text, nullable=False),
     Column("pipeline", Text),
+    Column("owner", Text),
     Column("run_id", Text),
     Column("task_run_id", Text),
     Column("try_number", BigInteger),
@@ -39,12 +41,15 @@ attempts = Table(
     Column("items", BigInteger),
     Column("declared_memory_bytes", BigInteger),
     Column("declared_cpus", Double),
+    Column("declared_gpus", Double),
+    Column("declared_gpu_memory_bytes", BigInteger),
     Column("max_memory_bytes", BigInteger),
     Column("oom_retries", BigInteger),
     Column("recommended_memory_bytes", BigInteger),
     Column("granted_memory_bytes", BigInteger),
     Column("granted_cpus", Double),
     Column("granted_devices", Text),
+    Column("granted_gpu_memory_bytes", BigInteger),
     Column("memory_limit_bytes", BigInteger),
     Column("peak_memory_bytes", BigInteger),
     Column("baseline_memory_bytes", BigInteger),
@@ -71,6 +76,9 @@ tasks = Table(
     Column("revision", BigInteger, nullable=False),
     # The latest runs, summarised, so that a check need not read their attempts again.
     Column("recent_runs", JSON),
+    # What other tasks may learn from this one, as of the last check, and its latest end then.
+    Column("digest", JSON),
+    Column("last_ended", Double),
 )
 
 alarms = Table(
@@ -93,4 +101,30 @@ runs = Table(
     Column("ended", Double, nullable=False),
     Column("shape", JSON, nullable=False),
     Index("trident_runs_pipeline_ended", "pipeline", "ended"),
+)
+
+sources = Table(
+    "trident_sources",
+    metadata,
+    Column("fingerprint", Text, primary_key=True),
+    Column("text", Text, nullable=False),
+)
+
+embeddings = Table(
+    "trident_embeddings",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("fingerprint", Text, primary_key=True),
+    # Little-endian 32-bit floats.
+    Column("vector", LargeBinary, nullable=False),
+)
+
+# The models that `trident train` adopted. The newest is in use.
+models = Table(
+    "trident_models",
+    metadata,
+    Column("trained", Double, primary_key=True),
+    Column("parameters", JSON, nullable=False),
+    # A LoRA adapter, as safetensors. No launch reads it.
+    Column("adapter", LargeBinary),
 )

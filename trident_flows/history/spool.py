@@ -18,12 +18,12 @@ from typing import Any, BinaryIO, Protocol, get_args, get_origin, get_type_hints
 from trident_flows.history.journal import FORMAT, HEARTBEATS, RECORDS, Entry, is_trusted, try_lock
 from trident_flows.history.location import Location
 from trident_flows.model.errors import StoreError, logger, warn_once
-from trident_flows.model.records import Attempt, Heartbeat, Run, Status
+from trident_flows.model.records import Attempt, Heartbeat, Run, Source, Status
 
 BATCH_BYTES = 2**20
 LOCK_WAIT_S = 20.0
 
-_KINDS: dict[str, type[Entry]] = {"Attempt": Attempt, "Heartbeat": Heartbeat, "Run": Run}
+_KINDS: dict[str, type[Entry]] = {kind.__name__: kind for kind in (Attempt, Heartbeat, Run, Source)}
 
 
 class Sink(Protocol):

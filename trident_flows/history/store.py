@@ -8,19 +8,22 @@ The contract, which tests/core/test_store.py holds both databases to:
 - A call that raises `StoreError` has changed nothing.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
 from trident_flows.history import spool
 from trident_flows.history.database import Database
 from trident_flows.history.journal import Entry
 from trident_flows.history.location import Location
-from trident_flows.history.schema import alarms, attempts, runs, tasks
-from trident_flows.model.records import Alarm, Attempt, Heartbeat, Run, Status
+from trident_flows.history.schema import alarms, attempts, runs, sources, tasks
+from trident_flows.model.records import Alarm, Attempt, Heartbeat, Run, Source, Status
+
+if TYPE_CHECKING:
+    from trident_flows.history.learnt import Learnt
 
 _BATCH = 2000
 _UNFINISHED = (attempts.c.status == "running") | (attempts.c.status == "lost")
@@ -39,7 +42,6 @@ class Store:
     def __init__(self, location: Location) -> None:
         self.location = location
         self._database = Database(location)
-        self._insert: Any = sqlite.insert if location.is_file else postgresql.insert
 
     def __enter__(self) -> Self:
         return self
@@ -49,6 +51,12 @@ class Store:
 
     def close(self) -> None:
         self._database.engine.dispose()
+
+    @cached_property
+    def learnt(self) -> "Learnt":
+        from trident_flows.history.learnt import Learnt  # A courier need not load NumPy.
+
+        return Learnt(self._database)
 
     def drain(self, wait_s: float = spool.LOCK_WAIT_S) -> None:
         """Take in what this machine's spool holds."""
@@ -70,19 +78,24 @@ class Store:
                 if isinstance(entry, Heartbeat):
                     self._put_heartbeat(connection, entry)
                 elif isinstance(entry, Run):
-                    connection.execute(self._insert(runs).on_conflict_do_nothing(), vars(entry))
+                    connection.execute(
+                        self._database.insert(runs).on_conflict_do_nothing(), vars(entry)
+                    )
+            self._put_sources(connection, [e for e in entries if isinstance(e, Source)])
             self._mark_unchecked(connection, ended)
 
-    def add_new(self, source: Iterable[Attempt]) -> int:
+    def add_new(self, entries: Iterable[Attempt | Source]) -> int:
         """Add the attempts whose ids are new, all or none, and return their number."""
-        statement = self._insert(attempts).on_conflict_do_nothing()
+        statement = self._database.insert(attempts).on_conflict_do_nothing()
         statement = statement.returning(attempts.c.task, attempts.c.ended)
         added = 0
         oldest: dict[str, float] = {}
-        remaining = iter(source)
+        remaining = iter(entries)
         with self._database.writing() as connection:
-            while batch := [vars(attempt) for attempt in islice(remaining, _BATCH)]:
-                for task, ended in connection.execute(statement, batch):
+            while batch := list(islice(remaining, _BATCH)):
+                self._put_sources(connection, [e for e in batch if isinstance(e, Source)])
+                rows = [vars(entry) for entry in batch if isinstance(entry, Attempt)]
+                for task, ended in connection.execute(statement, rows) if rows else ():
                     added += 1
                     oldest[task] = min(ended, oldest.get(task, ended))
             self._mark_unchecked(connection, list(oldest.items()))
@@ -116,8 +129,20 @@ class Store:
         query = query.order_by(attempts.c.ended.desc(), attempts.c.id.desc()).limit(last)
         return list(self._read(query))[::-1]
 
+    def latest_successes(self, last: int) -> list[Attempt]:
+        """Of every task, by start, oldest first."""
+        query = sa.select(attempts).where(attempts.c.status == "succeeded")
+        query = query.order_by(attempts.c.started.desc(), attempts.c.id.desc()).limit(last)
+        return list(self._read(query))[::-1]
+
     def running(self) -> list[Attempt]:
         return list(self._read(sa.select(attempts).where(attempts.c.status == "running")))
+
+    def fingerprints(self, task: str | None = None) -> set[str]:
+        query = sa.select(attempts.c.fingerprint).distinct()
+        query = query if task is None else query.where(attempts.c.task == task)
+        with self._database.reading() as connection:
+            return set(filter(None, connection.scalars(query)))
 
     def task_names(self) -> list[str]:
         with self._database.reading() as connection:
@@ -136,18 +161,39 @@ class Store:
             if row:
                 yield Unchecked(name, row.unchecked_since, row.revision, row.recent_runs or [])
 
-    def save_check(self, check: Unchecked, found: Sequence[Alarm]) -> None:
+    def digests(self, last: int) -> dict[str, Any]:
+        """Of the tasks that ended last, oldest first."""
+        query = sa.select(tasks.c.task, tasks.c.digest).where(tasks.c.last_ended.is_not(None))
+        query = query.order_by(tasks.c.last_ended.desc(), tasks.c.task).limit(last)
+        with self._database.reading() as connection:
+            return dict(connection.execute(query).tuples().all()[::-1])
+
+    def undigested(self, most: int) -> list[str]:
+        pending = tasks.c.last_ended.is_(None) & tasks.c.unchecked_since.is_not(None)
+        with self._database.reading() as connection:
+            return list(connection.scalars(sa.select(tasks.c.task).where(pending).limit(most)))
+
+    def save_check(
+        self,
+        check: Unchecked,
+        found: Sequence[Alarm],
+        digest: Mapping[str, Any] | None = None,
+        last_ended: float | None = None,
+    ) -> None:
         """Replace the task's alarms from `check.since` on, unless it was written to meanwhile."""
         task, since = check.task, check.since
         with self._database.writing() as connection:
             update = tasks.update().where(tasks.c.task == task, tasks.c.revision == check.revision)
             update = update.values(unchecked_since=None, recent_runs=check.recent_runs)
+            update = update.values(digest=digest, last_ended=last_ended)
             if not connection.execute(update).rowcount:
                 return
             outdated = (alarms.c.task == task) & (alarms.c.detected >= since)
             connection.execute(alarms.delete().where(outdated))
             for alarm in found:
-                connection.execute(self._insert(alarms).on_conflict_do_nothing(), vars(alarm))
+                connection.execute(
+                    self._database.insert(alarms).on_conflict_do_nothing(), vars(alarm)
+                )
 
     def alarms(self, task: str | None = None) -> list[Alarm]:
         query = sa.select(alarms).order_by(alarms.c.detected, alarms.c.task, alarms.c.metric)
@@ -174,7 +220,7 @@ class Store:
     ) -> list[tuple[str, float | None]]:
         if not batch:
             return []
-        insert = self._insert(attempts)
+        insert = self._database.insert(attempts)
         statement = insert.on_conflict_do_update(
             index_elements=[attempts.c.id],
             set_={column.name: insert.excluded[column.name] for column in attempts.c},
@@ -182,6 +228,10 @@ class Store:
         ).returning(attempts.c.task, attempts.c.ended)
         rows = connection.execute(statement, [vars(attempt) for attempt in batch])
         return [(task, ended) for task, ended in rows]
+
+    def _put_sources(self, connection: sa.Connection, batch: list[Source]) -> None:
+        if rows := [vars(source) for source in sorted(batch, key=lambda s: s.fingerprint)]:
+            connection.execute(self._database.insert(sources).on_conflict_do_nothing(), rows)
 
     def _put_heartbeat(self, connection: sa.Connection, beat: Heartbeat) -> None:
         last_seen = _larger(attempts.c.heartbeat, beat.at)
@@ -206,7 +256,9 @@ class Store:
         for task, end in ended:
             oldest[task] = min((t for t in (end, oldest.get(task)) if t is not None), default=None)
         for task, since in sorted(oldest.items()):
-            insert = self._insert(tasks).values(task=task, unchecked_since=since, revision=0)
+            insert = self._database.insert(tasks).values(
+                task=task, unchecked_since=since, revision=0
+            )
             changes: dict[str, Any] = {"revision": tasks.c.revision + 1}
             if since is not None:
                 mark = tasks.c.unchecked_since

@@ -14,11 +14,15 @@ class SettingError(TridentError, ValueError):
 
 
 class InputFileError(TridentError):
-    """A file given to a command cannot be read."""
+    """A file given to a command cannot be read or written."""
 
 
 class StoreError(TridentError):
     """The history store cannot be used."""
+
+
+class ModelError(TridentError):
+    """A model cannot be trained or loaded."""
 
 
 class InfeasiblePlanError(TridentError):

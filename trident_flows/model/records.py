@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 # A killed attempt that was last seen above this share of its limit counts as out of memory.
 NEAR_LIMIT = 0.9
+# The share of jobs that may hit OOM, unless the user says otherwise.
+DEFAULT_RISK = 0.03
+# What torch and CuPy raise when a device is full.
+GPU_OOM_ERROR = "OutOfMemoryError"
 
 
 def has_control_characters(text: str) -> bool:
@@ -35,6 +39,20 @@ class Declaration:
     gpus: float = 0.0
     gpu_memory_bytes: int | None = None
     oom_retries: int = 2
+    owner: str | None = None
+
+
+@dataclass(frozen=True)
+class Launch:
+    """All that is known of an attempt before it starts."""
+
+    declared: Declaration
+    fingerprint: str | None = None
+    input_bytes: int | None = None
+    pipeline: str | None = None
+    # Other attempts of the task that have been sized and have not ended.
+    running: int = 0
+    at: float | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +61,8 @@ class Bounds:
 
     ceiling_bytes: int | None = None
     default_bytes: int = 512 * 2**20
+    # The memory of one device.
+    device_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +93,7 @@ class Attempt:
     fingerprint: str | None = None
     origin: str = "python"
     pipeline: str | None = None
+    owner: str | None = None
     run_id: str | None = None
     task_run_id: str | None = None
     try_number: int | None = None
@@ -82,12 +103,15 @@ class Attempt:
     items: int | None = None
     declared_memory_bytes: int | None = None
     declared_cpus: float | None = None
+    declared_gpus: float | None = None
+    declared_gpu_memory_bytes: int | None = None
     max_memory_bytes: int | None = None
     oom_retries: int | None = None
     recommended_memory_bytes: int | None = None
     granted_memory_bytes: int | None = None
     granted_cpus: float | None = None
     granted_devices: str | None = None
+    granted_gpu_memory_bytes: int | None = None
     memory_limit_bytes: int | None = None
     peak_memory_bytes: int | None = None
     baseline_memory_bytes: int | None = None
@@ -117,14 +141,41 @@ class Attempt:
             and bool(self.peak_memory_bytes)
         )
 
+    @property
+    def ran_out_of_gpu_memory(self) -> bool:
+        return (
+            self.status is Status.OOM and self.error == GPU_OOM_ERROR and bool(self.declared_gpus)
+        )
+
+    def launch(self, running: int = 0) -> Launch:
+        return Launch(
+            self.declaration(),
+            self.fingerprint,
+            self.input_bytes,
+            self.pipeline,
+            running,
+            self.started,
+        )
+
     def declaration(self) -> Declaration:
         return Declaration(
             task=self.task,
             memory_bytes=self.declared_memory_bytes,
             cpus=self.declared_cpus,
             max_memory_bytes=self.max_memory_bytes,
+            gpus=self.declared_gpus or 0.0,
+            gpu_memory_bytes=self.declared_gpu_memory_bytes,
+            owner=self.owner,
             oom_retries=Declaration.oom_retries if self.oom_retries is None else self.oom_retries,
         )
+
+
+@dataclass(frozen=True)
+class Source:
+    """A task's code and its helpers, with secrets redacted."""
+
+    fingerprint: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -166,6 +217,15 @@ class Run:
     shape: list[dict[str, Any]] = field(default_factory=list)
 
 
+class Step(NamedTuple):
+    """One step towards a size: what it made of the size, if anything, and why."""
+
+    name: str
+    size: int | None
+    text: str
+    resource: str = "memory"
+
+
 @dataclass(frozen=True)
 class Recommendation:
     """A size, and the steps that led to it."""
@@ -173,8 +233,14 @@ class Recommendation:
     task: str
     memory_bytes: int
     cpus: float
-    # What the size rests on: "fingerprint", "task", "declared" or "default".
+    # What the size rests on: a level of history, "declared" or "default".
     basis: str
     samples: int
     extrapolated: bool
     reasons: tuple[str, ...]
+    # "declared", "history" (no model), "bypass" (the gate skipped it) or "fusion".
+    route: str = "declared"
+    predicted_memory_bytes: int | None = None
+    gpu_memory_bytes: int | None = None
+    predicted_gpu_memory_bytes: int | None = None
+    steps: tuple[Step, ...] = ()

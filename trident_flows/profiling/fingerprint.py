@@ -1,7 +1,7 @@
 """A hash of what a task does: its code, and the project's own code that it refers to.
 
 Comments, layout, docstrings and the task's own decorators are left out, so changing a declared
-size does not look like changing the task.
+size does not look like changing the task. So are secrets, so neither does rotating a password.
 """
 
 import ast
@@ -12,31 +12,39 @@ import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
+from trident_flows.model.records import Source
 from trident_flows.profiling import source
+from trident_flows.profiling.redaction import MASK, is_secret_name, redact_text, redact_tree
 from trident_flows.profiling.source import Module
 
 MAX_DEFINITIONS = 2000
+# Twice what the longest encoder reads.
+MAX_TEXT_CHARACTERS = 32_000
 
 
-def fingerprint(function: Callable[..., Any]) -> str:
+def source_of(function: Callable[..., Any]) -> Source:
     target = innermost(function)
     if target is None:  # Compiled code has only its name to go by.
-        return _digest([getattr(function, "__qualname__", type(function).__qualname__)])
+        return Source(_digest([getattr(function, "__qualname__", type(function).__qualname__)]), "")
     walk = _Walk(home=str(target.__module__).partition(".")[0])
     walk.function(target)
-    return _digest(walk.finish())
+    walk.finish()
+    text = "\n".join([*sorted(walk.imports), *walk.texts])
+    return Source(_digest([*walk.imports, *walk.texts, *walk.bytecode]), _storable(text))
 
 
-def fingerprint_text(text: str) -> str:
-    """The fingerprint of source text. What is not Python is compared word by word."""
+def source_from_text(text: str) -> Source:
+    """What is not Python is compared word by word."""
     try:
-        body = source.parse(textwrap.dedent(text)).body
-        return _digest([_canonical(node) for node in body])
-    except (SyntaxError, ValueError, RecursionError):
-        return _digest([" ".join(text.split())])
+        texts = [_canonical(node) for node in source.parse(textwrap.dedent(text)).body]
+        return Source(_digest(texts), _storable("\n".join(texts)))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        text = redact_text(text)
+        return Source(_digest([" ".join(text.split())]), _storable(text))
 
 
 def innermost(function: Any) -> FunctionType | None:
@@ -70,6 +78,13 @@ def _digest(texts: list[str]) -> str:
     return hashlib.sha256(joined.encode(errors="backslashreplace")).hexdigest()[:16]
 
 
+def _storable(text: str) -> str:
+    if len(text) > MAX_TEXT_CHARACTERS:
+        head = MAX_TEXT_CHARACTERS * 6 // 10
+        text = text[:head] + text[head - MAX_TEXT_CHARACTERS :]
+    return text.replace("\0", " ").encode(errors="backslashreplace").decode()
+
+
 def _undecorated(node: ast.AST) -> ast.AST:
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
         node = copy.copy(node)
@@ -78,13 +93,17 @@ def _undecorated(node: ast.AST) -> ast.AST:
 
 
 def _canonical(node: ast.AST) -> str:
+    redact_tree(node)
     return ast.unparse(_undecorated(node))
 
 
 class _Walk:
     def __init__(self, home: str) -> None:
         self._home = home
-        self._texts: list[str] = []
+        self.texts: list[str] = []
+        self.bytecode: list[str] = []
+        # The libraries in use, which say much about memory.
+        self.imports: set[str] = set()
         self._seen: set[object] = set()
         self._pending: list[tuple[ast.AST, Module, ast.ClassDef | None]] = []
 
@@ -96,7 +115,7 @@ class _Walk:
         if found := syntax_of(function):
             self._add(found[1], found[0], found[2])
         else:  # Typed at a prompt, or its file has changed: the bytecode is all there is.
-            self._texts.append(_bytecode(function.__code__, function.__doc__))
+            self.bytecode.append(_bytecode(function.__code__, function.__doc__))
             reachable = [function.__globals__.get(name) for name in function.__code__.co_names]
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # An empty cell.
@@ -106,12 +125,11 @@ class _Walk:
             if helper and self._is_ours(str(helper.__module__)):
                 self.function(helper)
 
-    def finish(self) -> list[str]:
-        while self._pending and len(self._texts) < MAX_DEFINITIONS:
+    def finish(self) -> None:
+        while self._pending and len(self.texts) < MAX_DEFINITIONS:
             node, module, owner = self._pending.pop()
-            self._texts.append(_canonical(node))
+            self.texts.append(_canonical(node))
             self._follow(_undecorated(node), module, owner)
-        return self._texts
 
     def _add(self, node: ast.AST, module: Module, owner: ast.ClassDef | None = None) -> None:
         if node not in self._seen:
@@ -153,7 +171,10 @@ class _Walk:
             for node in module.definitions[name]:
                 self._add(node, module)
         elif name in module.imports:
-            self._resolve([*module.imports[name].split("."), *rest])
+            dotted = module.imports[name]
+            if not self._is_ours(dotted):
+                self.imports.add(source.import_statement(name, dotted))
+            self._resolve([*dotted.split("."), *rest])
         else:
             for star in module.star_imports:
                 self._resolve([*star.split("."), name, *rest])
@@ -194,12 +215,16 @@ def _bytecode(code: CodeType, docstring: str | None = None) -> str:
     import dis
 
     steps = []
-    for step in dis.get_instructions(code):
+    for step, following in pairwise([*dis.get_instructions(code), None]):
+        assert step is not None
         value = step.argval
-        if isinstance(value, CodeType):
+        is_stored = following and following.opname.startswith("STORE")
+        if following and is_stored and is_secret_name(str(following.argval)):
+            value = MASK
+        elif isinstance(value, CodeType):
             value = _bytecode(value)
         elif isinstance(value, frozenset):
             value = sorted(map(repr, value))
         if step.opname != "NOP" and (docstring is None or value != docstring):
             steps.append(f"{step.opname} {value!r}")
-    return "\n".join(steps)
+    return redact_text("\n".join(steps))

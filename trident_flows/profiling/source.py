@@ -81,6 +81,13 @@ def imported_names(node: ast.Import | ast.ImportFrom, package: str) -> dict[str,
     return {a.asname or a.name: ".".join(filter(None, [*base, a.name])) for a in node.names}
 
 
+def import_statement(name: str, dotted: str) -> str:
+    """One that binds `name` to `dotted`."""
+    parent, _, leaf = dotted.rpartition(".")
+    statement = f"from {parent} import {leaf}" if parent else f"import {leaf}"
+    return statement if name == leaf else f"{statement} as {name}"
+
+
 def find_function(module: Module, name: str, line: int) -> tuple[Function, ast.ClassDef | None]:
     """The function whose code starts at `line`, and its class. Raises `LookupError`."""
     pending: list[tuple[ast.AST, ast.ClassDef | None]] = [(module.tree, None)]

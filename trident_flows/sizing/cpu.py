@@ -1,11 +1,11 @@
 """How many cores to reserve for a task."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from trident_flows.model.records import Attempt
+from trident_flows.sizing.curve import Vector
 
 MIN_SAMPLES = 3
 STEP = 0.05
@@ -14,13 +14,12 @@ MARGIN = 1.1
 SATURATED = 0.7
 
 
-def recommend_cpus(declared: float | None, successes: Sequence[Attempt]) -> tuple[float, str]:
+def recommend_cpus(declared: float | None, demands: Vector) -> tuple[float, str]:
     """Cores, and why. Never more than declared: a task short of cores is only slower."""
-    demands = [demand for demand in map(_demand, successes) if demand is not None]
     if len(demands) < MIN_SAMPLES:
         source = "the default" if declared is None else "the declared"
         return declared or 1.0, f"CPUs: not enough data, so {source} {declared or 1:g} stands"
-    busy = float(np.quantile(demands, 0.9))
+    busy = float(np.sort(demands)[math.ceil(0.9 * len(demands)) - 1])
     cpus = max(STEP, math.ceil(round(busy * MARGIN / STEP, 6)) * STEP)
     # The margin must not turn one busy thread into two.
     cpus = round(min(cpus, max(1, math.ceil(busy - 0.1))), 2)
@@ -30,7 +29,7 @@ def recommend_cpus(declared: float | None, successes: Sequence[Attempt]) -> tupl
     return cpus, f"{reason}, so {cpus:g}"
 
 
-def _demand(attempt: Attempt) -> float | None:
+def cores_in_use(attempt: Attempt) -> float | None:
     if attempt.cpu_seconds is None or not attempt.runtime_s:
         return None
     # Time spent in line for a core is left out, or a crowded machine would make tasks look idle

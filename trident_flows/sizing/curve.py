@@ -1,6 +1,6 @@
 """How a task's peak follows the size of its input."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,7 @@ MIN_SIZES_FOR_CURVE = 5
 POWERS = (0.5, 1.5, 2.0)
 
 
-@dataclass(frozen=True)
-class Curve:
+class Curve(NamedTuple):
     """peak = base + rise * (input / largest) ** power"""
 
     base: float
@@ -39,11 +38,16 @@ def fit_curve(inputs: Vector, peaks: Vector) -> Curve | None:
     if len(inputs) < 3 or inputs.max() < 1.1 * inputs.min() + 1:
         return None
     best, error = _fit(inputs, peaks, 1.0)
-    if len(np.unique(inputs)) >= MIN_SIZES_FOR_CURVE:
+    variance = _variance(np.log(peaks))
+    # No other shape rescues a line that explains next to nothing.
+    if (
+        error < 0.9 * variance
+        and 1 + np.count_nonzero(np.diff(np.sort(inputs))) >= MIN_SIZES_FOR_CURVE
+    ):
         other, other_error = min((_fit(inputs, peaks, p) for p in POWERS), key=lambda f: f[1])
         if other_error < error / 2:
             best, error = other, other_error
-    if best.rise <= 0 or error > (1 - MIN_EXPLAINED) * np.var(np.log(peaks)):
+    if best.rise <= 0 or error > (1 - MIN_EXPLAINED) * variance:
         return None
     return best
 
@@ -52,10 +56,15 @@ def _fit(inputs: Vector, peaks: Vector, power: float) -> tuple[Curve, float]:
     largest = float(inputs.max())
     shares = (inputs / largest) ** power
     # Errors count relative to the peak, or the largest inputs alone would set the line.
-    weights = peaks**-2.0
-    mean_share, mean_peak = np.average(shares, weights=weights), np.average(peaks, weights=weights)
+    weights = 1 / (peaks * peaks)
+    weights /= weights.sum()
+    mean_share, mean_peak = weights @ shares, weights @ peaks
     spread = weights * (shares - mean_share)
     rise = max(0.0, float(spread @ (peaks - mean_peak) / (spread @ (shares - mean_share))))
     base = max(float(mean_peak - rise * mean_share), 0.01 * float(peaks.min()))
-    curve = Curve(base, rise, power, largest)
-    return curve, float(np.var(np.log(peaks / curve.over(inputs))))
+    return Curve(base, rise, power, largest), _variance(np.log(peaks / (base + rise * shares)))
+
+
+def _variance(values: Vector) -> float:
+    centred = values - values.sum() / len(values)
+    return float(centred @ centred) / len(values)

@@ -75,6 +75,7 @@ class Call:
         from trident_flows.history.location import locate
 
         store = locate()
+        recorder_for(store).record_source(self._spec.source())
         input_bytes, items = self._spec.measure_input(args, kwargs)
         self._scope.observation = Observation(
             store,

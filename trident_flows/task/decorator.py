@@ -32,6 +32,7 @@ def trident_task(
     input_size: Callable[..., float | None] | int | None = None,
     oom_retries: int = ...,
     mode: str | None = None,
+    owner: str | None = None,
 ) -> Callable[[F], F]: ...
 
 
@@ -48,6 +49,7 @@ def trident_task(
     input_size: Callable[..., float | None] | int | None = None,
     oom_retries: int = Declaration.oom_retries,
     mode: str | None = None,
+    owner: str | None = None,
 ) -> Any:
     """Profile every call of a function. It goes above or below an orchestrator's `@task`.
 
@@ -62,12 +64,20 @@ def trident_task(
         oom_retries: How often an attempt that ran out of memory is rerun larger. With 0 the task
             is never rerun by Trident and never sized below `memory`.
         mode: "off", "observe", "advise" or "apply". By default, `TRIDENT_MODE`.
+        owner: A person or team. A new task borrows most from tasks with the same owner.
 
     Raises:
         SettingError: An option is wrong.
     """
     declared = declare(
-        "unnamed" if name is None else name, memory, cpus, max_memory, gpus, gpu_memory, oom_retries
+        "unnamed" if name is None else name,
+        memory,
+        cpus,
+        max_memory,
+        gpus,
+        gpu_memory,
+        oom_retries,
+        owner,
     )
     resolve_mode(mode, Mode.ADVISE)
     is_size = type(input_size) is int and input_size >= 0

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trident_flows.model.errors import SettingError, warn_once
-from trident_flows.model.records import Declaration, has_control_characters
+from trident_flows.model.records import Declaration, Source, has_control_characters
 from trident_flows.model.units import (
     MAX_BYTES,
     format_memory,
@@ -18,11 +18,13 @@ from trident_flows.model.units import (
 MAX_NAME_LENGTH = 500
 
 
-def check_name(name: object) -> str:
+def check_name(name: object, option: str = "name") -> str:
     if not isinstance(name, str) or not name.strip() or has_control_characters(name):
-        raise SettingError(f"name={name!r} must be printable text, and not empty")
+        raise SettingError(f"{option}={name!r} must be printable text, and not empty")
     if len(name) > MAX_NAME_LENGTH:
-        raise SettingError(f"name is {len(name)} characters long; the most is {MAX_NAME_LENGTH}")
+        raise SettingError(
+            f"{option} is {len(name)} characters long; the most is {MAX_NAME_LENGTH}"
+        )
     return name
 
 
@@ -34,6 +36,7 @@ def declare(
     gpus: object = None,
     gpu_memory: object = None,
     oom_retries: object = Declaration.oom_retries,
+    owner: object = None,
 ) -> Declaration:
     if isinstance(oom_retries, bool) or not isinstance(oom_retries, int) or oom_retries < 0:
         raise SettingError(f"oom_retries={oom_retries!r} must be a whole number, 0 or more")
@@ -45,6 +48,7 @@ def declare(
         gpus=0.0 if gpus is None else parse_gpus(gpus),
         gpu_memory_bytes=None if gpu_memory is None else parse_request(gpu_memory, "gpu_memory"),
         oom_retries=oom_retries,
+        owner=None if owner is None else check_name(owner, "owner"),
     )
     if declared.max_memory_bytes and (declared.memory_bytes or 0) > declared.max_memory_bytes:
         raise SettingError(
@@ -74,7 +78,7 @@ class TaskSpec:
         self.declared = declared
         self.mode = mode
         self._input_size = input_size
-        self._fingerprint: str | None = None
+        self._source: Source | None = None
         try:
             self._signature: inspect.Signature | None = inspect.signature(function)
         except (TypeError, ValueError):
@@ -88,16 +92,20 @@ class TaskSpec:
         return spec if isinstance(spec, TaskSpec) else None
 
     def fingerprint(self) -> str | None:
+        source = self.source()
+        return source.fingerprint if source else None
+
+    def source(self) -> Source | None:
         """Worked out at the first call, when the helpers below the task are defined too."""
-        if self._fingerprint is None:
-            from trident_flows.profiling.fingerprint import fingerprint
+        if self._source is None:
+            from trident_flows.profiling.fingerprint import source_of
 
             try:
-                self._fingerprint = fingerprint(self.function)
+                self._source = source_of(self.function)
             except Exception as error:
                 warn_once(self._topic("code"), f"cannot read {self.declared.task}: {error!r}")
-                self._fingerprint = ""
-        return self._fingerprint or None
+                self._source = Source("", "")
+        return self._source if self._source.fingerprint else None
 
     def measure_input(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

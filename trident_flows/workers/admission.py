@@ -9,7 +9,7 @@ from trident_flows.model.units import MIB
 from trident_flows.planning.node import Node
 from trident_flows.planning.problem import Option, Pool
 from trident_flows.sizing.duration import Duration
-from trident_flows.sizing.policy import MIN_BYTES
+from trident_flows.sizing.resource import MIN_BYTES
 
 # Time for the flow to submit the tasks that a plan has kept room for.
 LEND_AFTER_S = 0.5

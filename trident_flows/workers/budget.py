@@ -23,16 +23,20 @@ class Budget:
     # With the machine's cores as the budget, a task that asks for more gets what there is.
     cpus_were_chosen: bool
 
+    @property
+    def _device_bytes(self) -> int | None:
+        return min((device.memory_bytes or 0 for device in self.devices), default=0) or None
+
     def as_pool(self) -> Pool:
-        gpu_memory = min((device.memory_bytes or 0 for device in self.devices), default=0)
-        return Pool("local", 1, self.cpus, self.memory_bytes, len(self.devices), gpu_memory or None)
+        return Pool("local", 1, self.cpus, self.memory_bytes, len(self.devices), self._device_bytes)
 
     def bounds(self) -> Bounds:
         """A task that declares nothing starts with one core's share, within reason."""
         share = min(
             max(self.memory_bytes / self.cpus, Bounds.default_bytes / 4), Bounds.default_bytes
         )
-        return Bounds(self.memory_bytes, int(min(share, self.memory_bytes)) // MIB * MIB)
+        default = int(min(share, self.memory_bytes)) // MIB * MIB
+        return Bounds(self.memory_bytes, default, self._device_bytes)
 
 
 @dataclass(frozen=True)

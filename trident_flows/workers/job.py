@@ -15,14 +15,16 @@ from trident_flows.model.errors import (
     TaskOutOfMemoryError,
     logger,
 )
-from trident_flows.model.records import Attempt, Grant, Recommendation, Status
+from trident_flows.model.records import Attempt, Grant, Launch, Recommendation, Status
 from trident_flows.model.units import MIB, format_memory
 from trident_flows.planning.problem import Option, misfit
 from trident_flows.profiling import proc
 from trident_flows.profiling.board import Request, Sample
 from trident_flows.profiling.cgroup import own_cgroup
 from trident_flows.settings import Mode
-from trident_flows.sizing.policy import ceiling_of, retry_size
+from trident_flows.sizing.forecast import Level
+from trident_flows.sizing.policy import ceiling_of
+from trident_flows.sizing.resource import Resource
 from trident_flows.task.spec import TaskSpec
 from trident_flows.workers import log_relay, transport
 from trident_flows.workers.admission import Ticket
@@ -61,7 +63,7 @@ class Job:
         modes = list(Mode)
         self._mode = min(session.mode, Mode((spec.mode or session.mode).lower()), key=modes.index)
         self._input: tuple[int | None, int | None] = (None, None)
-        self._at_least = 0
+        self._at_least = dict.fromkeys(Resource, 0)
         self._tries = 0
         self._advice: Recommendation | None = None
         self._basis = ""
@@ -124,34 +126,59 @@ class Job:
             if attempt.status is not Status.OOM:
                 return self._deliver(attempt, worker, timeout_s)
             retry += 1
-            granted, peak = attempt.granted_memory_bytes or 0, attempt.peak_memory_bytes or 0
-            bounds = self._session.advisor.bounds
-            larger = retry_size(self._declared, granted, peak, retry, bounds)
             what = describe_death(attempt, sample)
-            if larger is None:
+            if not (larger := self._grow(attempt, retry)):
                 if worker.report and worker.report.error_type:
                     raise transport.load_error(worker.report.payload)
                 raise TaskOutOfMemoryError(f"{what}; {self._why_no_retry()}")
-            self._at_least = larger
-            self.notify(f"{what}; retrying with {format_memory(self._need().memory_bytes)}")
+            self.notify(f"{what}; retrying with {format_memory(larger)}")
+
+    def _grow(self, failed: Attempt, retry: int) -> int | None:
+        """The size of the retry, if there may be one."""
+        resource, size = self._session.advisor.retry(self._launch(), failed, retry)
+        # A task that has its devices to itself has had all that there is.
+        had_all = resource is Resource.GPU_MEMORY and self._declared.gpus >= 1
+        if retry > self._declared.oom_retries or had_all or size <= (resource.granted(failed) or 0):
+            return None
+        self._at_least[resource] = size
+        return size
+
+    def _launch(self) -> Launch:
+        declared, session = self._declared, self._session
+        tally = session.ledger.tasks.get(declared.task)
+        return Launch(
+            declared,
+            self._spec.fingerprint(),
+            self._input[0],
+            session.identifiers.get("pipeline"),
+            running=max(0, tally.open - 1) if tally else 0,
+            at=time.time(),
+        )
 
     def _need(self) -> Option:
         advisor, declared = self._session.advisor, self._declared
-        self._advice = advisor.recommend(declared, self._spec.fingerprint(), self._input[0])
+        self._advice = advisor.recommend(self._launch(), self._spec.source())
         size = self._advice if self._mode is Mode.APPLY else advisor.as_declared(declared)
         self._basis = size.basis
-        memory, cpus = (
-            max(size.memory_bytes, self._at_least),
+        return Option(
+            1.0,
             min(size.cpus, self._session.budget.cpus),
+            max(size.memory_bytes, self._at_least[Resource.MEMORY]),
+            declared.gpus,
+            max(size.gpu_memory_bytes or 0, self._at_least[Resource.GPU_MEMORY]),
         )
-        return Option(1.0, cpus, memory, declared.gpus, declared.gpu_memory_bytes or 0)
 
     def _check_feasible(self, need: Option) -> None:
-        """A learnt size is clamped to the budget, but a declaration that still stands is not."""
+        """A size from the task's own history is clamped to the budget; a declaration is not."""
         declared = self._declared
-        if self._basis == "declared" or declared.oom_retries == 0:
-            need = replace(need, memory_bytes=declared.memory_bytes or need.memory_bytes)
-        if self._basis in ("declared", "default") and self._session.budget.cpus_were_chosen:
+        is_guess = self._basis not in (Level.FINGERPRINT, Level.TASK)
+        if is_guess or declared.oom_retries == 0:
+            need = replace(
+                need,
+                memory_bytes=declared.memory_bytes or need.memory_bytes,
+                gpu_memory_bytes=declared.gpu_memory_bytes or need.gpu_memory_bytes,
+            )
+        if is_guess and self._session.budget.cpus_were_chosen:
             need = replace(need, cpus=declared.cpus or need.cpus)
         if reason := misfit(need, self._session.pool):
             raise InfeasiblePlanError(
@@ -229,11 +256,13 @@ class Job:
             recommended_memory_bytes=self._advice.memory_bytes if self._advice else None,
             granted_memory_bytes=grant.memory_bytes,
             granted_cpus=grant.cpus,
+            granted_gpu_memory_bytes=grant.gpu_memory_bytes,
             granted_devices=",".join(devices) or None,
             memory_limit_bytes=grant.memory_bytes if session.match_limits else ceiling,
             **session.identifiers,
         )
         if self._mode is not Mode.OFF:
+            session.advisor.recorder.record_source(self._spec.source())
             session.advisor.recorder.record(attempt)
         return grant, attempt
 

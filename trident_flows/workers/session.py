@@ -13,7 +13,7 @@ from trident_flows.advisor.run_advisor import RunAdvisor
 from trident_flows.advisor.run_plan import Demand, Revision, RunPlan
 from trident_flows.history.location import Location
 from trident_flows.model.errors import InfeasiblePlanError, logger, warn_once
-from trident_flows.model.records import Alarm, Declaration, Run
+from trident_flows.model.records import Alarm, Declaration, Launch, Run
 from trident_flows.profiling.cgroup import own_cgroup
 from trident_flows.profiling.monitor import Monitor
 from trident_flows.settings import Mode
@@ -46,12 +46,13 @@ class Session:
         mode: Mode,
         match_limits: bool,
         identifiers: dict[str, Any],
+        risk: float,
     ) -> None:
         """`identifiers` are the run's fields of an `Attempt`: origin, pipeline and run_id."""
         self.launcher, self.budget, self.mode = launcher, budget, mode
         self.match_limits, self.identifiers = match_limits, identifiers
         self.pool = budget.as_pool()
-        self.advisor = RunAdvisor(store, budget.bounds())
+        self.advisor = RunAdvisor(store, budget.bounds(), risk)
         self.ledger = Ledger()
         self.plan = RunPlan(self.pool)
         self.dispatcher = Dispatcher(self.pool, lambda: self.plan.replicas)
@@ -162,11 +163,13 @@ class Session:
         )
 
     def _plan_from_last_run(self) -> None:
-        last = self.advisor.last_run(self.identifiers.get("pipeline") or "")
+        pipeline = self.identifiers.get("pipeline")
+        last = self.advisor.last_run(pipeline or "")
         demands = []
         for stage in last.shape if last else ():
             declared, input_bytes = Declaration(**stage["declared"]), stage["input_bytes"]
-            size = self.advisor.recommend(declared, stage["fingerprint"], input_bytes)
+            launch = Launch(declared, stage["fingerprint"], input_bytes, pipeline, at=self._started)
+            size = self.advisor.recommend(launch)
             if self.mode is not Mode.APPLY:
                 size = self.advisor.as_declared(declared)
             duration = self.advisor.duration(declared.task, input_bytes)
@@ -177,7 +180,7 @@ class Session:
                     size.memory_bytes,
                     min(size.cpus, self.budget.cpus),
                     declared.gpus,
-                    declared.gpu_memory_bytes or 0,
+                    size.gpu_memory_bytes or 0,
                     duration.typical_s if duration else None,
                     tuple(stage["after"]),
                 )

@@ -4,7 +4,7 @@ import signal
 import time
 from dataclasses import replace
 
-from trident_flows.model.records import NEAR_LIMIT, Attempt, Status
+from trident_flows.model.records import GPU_OOM_ERROR, NEAR_LIMIT, Attempt, Status
 from trident_flows.model.units import format_memory
 from trident_flows.profiling.board import Sample, Stop
 from trident_flows.workers.launcher import Worker
@@ -26,6 +26,8 @@ def judge(started: Attempt, worker: Worker, sample: Sample, kernel_oom: bool) ->
     if worker.report:
         error = worker.report.error_type
         status = {None: Status.SUCCEEDED, "MemoryError": Status.OOM}.get(error, Status.FAILED)
+        if error == GPU_OOM_ERROR and started.declared_gpus:
+            status = Status.OOM
         return replace(ended, status=status, error=error)
     code = worker.exit_code
     if sample.stopped or kernel_oom:
@@ -43,6 +45,9 @@ def judge(started: Attempt, worker: Worker, sample: Sample, kernel_oom: bool) ->
 def describe_death(attempt: Attempt, sample: Sample) -> str:
     granted = format_memory(attempt.granted_memory_bytes or 0)
     used = format_memory(attempt.peak_memory_bytes or 0)
+    if attempt.ran_out_of_gpu_memory:
+        reserved = format_memory(attempt.granted_gpu_memory_bytes or 0)
+        return f"{attempt.task} ran out of GPU memory, with {reserved} reserved"
     if attempt.status is Status.OOM:
         cause = {
             Stop.LIMIT: "it passed its limit",

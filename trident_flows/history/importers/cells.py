@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from string import ascii_letters
 
 from dateutil import parser as dates
 
@@ -21,6 +22,9 @@ _SPACING = re.compile(r"(?<=\d)[ '\u2019_\xa0\u202f\u2009](?=\d{3}(?!\d))")
 _NUMBER = re.compile(r"\+?([\d.,]*\d[.,]?)([eE][+-]?\d{1,2})?", re.ASCII)
 _TWO_WAYS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"\d{1,3}(?:([.,])\d{2,3})*?(?:[.,]\d{3})")
+_CLOCK = re.compile(r"(?:(\d{1,5})-)?(?:(\d{1,6}):)?(\d{1,2}):(\d\d(?:[.,]\d{1,9})?)")
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_SPAN = re.compile(r"(\d{1,9}(?:[.,]\d{1,9})?) ?(ms|[smhd])")
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2(?:\d{4}|\d{2})(?!\d)")
 
 
@@ -34,7 +38,8 @@ class Conventions:
     @staticmethod
     def infer(numbers: Iterable[str], times: Iterable[str]) -> "Conventions":
         times = list(times)
-        marks = {_decimal_mark(text) for text in [*numbers, *times]} - {None}
+        bare = (text.rstrip(ascii_letters + "% ") for text in numbers)
+        marks = {_decimal_mark(text) for text in [*bare, *times]} - {None}
         orders = {_day_first(text) for text in times} - {None}
         return Conventions(
             marks.pop() if len(marks) == 1 else None, orders.pop() if len(orders) == 1 else None
@@ -79,6 +84,33 @@ class Conventions:
         if _TWO_WAYS.fullmatch(text):  # Nobody writes thousandths of a byte.
             return int(re.sub("[.,]", "", text))
         return round(self.number(text))
+
+    def binary_size(self, text: str) -> int:
+        """As Nextflow and Slurm write sizes: `1.5 GB` and `1.5G` count in 1024s."""
+        match = re.fullmatch(r"(.*\d)\s*(?:([KMGTP])i?B?|B)", text, re.IGNORECASE)
+        if not match:
+            return self.size(text)
+        size: int = round(self.number(match[1]) * 1024 ** "BKMGTP".index((match[2] or "B").upper()))
+        if size > MAX_BYTES:
+            raise ValueError("is too large")
+        return size
+
+    def duration(self, text: str, bare_unit_s: float = 1.0) -> float:
+        """Seconds in `3m 2s`, `1-02:03:04` or a bare number of `bare_unit_s`."""
+        if clock := _CLOCK.fullmatch(text):
+            days, hours, minutes, seconds = (
+                float((g or "0").replace(",", ".")) for g in clock.groups()
+            )
+            return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+        if re.fullmatch(rf"(?:{_SPAN.pattern}\s*)+", text, re.IGNORECASE):
+            parts = _SPAN.findall(text.lower())
+            return sum(self.number(number) * _SECONDS[unit] for number, unit in parts)
+        if bare_unit_s < 1 and _TWO_WAYS.fullmatch(text):  # Nor thousandths of a millisecond.
+            text = re.sub("[.,]", "", text)
+        try:
+            return self.number(text) * bare_unit_s
+        except ValueError:
+            raise ValueError("is not a duration such as 3m 2s or 00:03:02") from None
 
     def time(self, text: str) -> float:
         """Epoch seconds. A date with no zone is in UTC."""

@@ -19,6 +19,7 @@ def upgrade() -> None:
         sa.Column("fingerprint", sa.Text),
         sa.Column("origin", sa.Text, nullable=False),
         sa.Column("pipeline", sa.Text),
+        sa.Column("owner", sa.Text),
         sa.Column("run_id", sa.Text),
         sa.Column("task_run_id", sa.Text),
         sa.Column("try_number", sa.BigInteger),
@@ -28,12 +29,15 @@ def upgrade() -> None:
         sa.Column("items", sa.BigInteger),
         sa.Column("declared_memory_bytes", sa.BigInteger),
         sa.Column("declared_cpus", sa.Double),
+        sa.Column("declared_gpus", sa.Double),
+        sa.Column("declared_gpu_memory_bytes", sa.BigInteger),
         sa.Column("max_memory_bytes", sa.BigInteger),
         sa.Column("oom_retries", sa.BigInteger),
         sa.Column("recommended_memory_bytes", sa.BigInteger),
         sa.Column("granted_memory_bytes", sa.BigInteger),
         sa.Column("granted_cpus", sa.Double),
         sa.Column("granted_devices", sa.Text),
+        sa.Column("granted_gpu_memory_bytes", sa.BigInteger),
         sa.Column("memory_limit_bytes", sa.BigInteger),
         sa.Column("peak_memory_bytes", sa.BigInteger),
         sa.Column("baseline_memory_bytes", sa.BigInteger),
@@ -55,6 +59,8 @@ def upgrade() -> None:
         sa.Column("unchecked_since", sa.Double),
         sa.Column("revision", sa.BigInteger, nullable=False),
         sa.Column("recent_runs", sa.JSON),
+        sa.Column("digest", sa.JSON),
+        sa.Column("last_ended", sa.Double),
     )
     op.create_table(
         "trident_alarms",
@@ -74,3 +80,20 @@ def upgrade() -> None:
         sa.Column("shape", sa.JSON, nullable=False),
     )
     op.create_index("trident_runs_pipeline_ended", "trident_runs", ["pipeline", "ended"])
+    op.create_table(
+        "trident_sources",
+        sa.Column("fingerprint", sa.Text, primary_key=True),
+        sa.Column("text", sa.Text, nullable=False),
+    )
+    op.create_table(
+        "trident_embeddings",
+        sa.Column("model", sa.Text, primary_key=True),
+        sa.Column("fingerprint", sa.Text, primary_key=True),
+        sa.Column("vector", sa.LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "trident_models",
+        sa.Column("trained", sa.Double, primary_key=True),
+        sa.Column("parameters", sa.JSON, nullable=False),
+        sa.Column("adapter", sa.LargeBinary),
+    )

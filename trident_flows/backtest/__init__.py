@@ -1,0 +1,1 @@
+"""Replays history against our policy and its peers. Data in, data out."""

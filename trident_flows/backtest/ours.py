@@ -1,0 +1,77 @@
+"""Our policy as a sizer: told what the advisor would tell it, when the advisor would."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from trident_flows.backtest.replay import Guess
+from trident_flows.drift.series import PEAK_MEMORY, find_alarms, summarise
+from trident_flows.model.records import Alarm, Attempt, Bounds, Launch, Status
+from trident_flows.sizing.policy import Policy
+from trident_flows.sizing.resource import Resource
+
+
+def memory_alarms(jobs: Sequence[Attempt]) -> dict[str, list[Alarm]]:
+    """By task. Each alarm rests only on jobs that had ended when it was detected."""
+    by_task = defaultdict(list)
+    for job in sorted(jobs, key=lambda job: job.started):
+        by_task[job.task].append(job)
+    alarms = {}
+    for task, own in by_task.items():
+        # A run is closed as soon as another submits, so no later job can change what was found.
+        switches = [b.started for a, b in pairwise(own) if a.run_id != b.run_id]
+        closed = [
+            replace(
+                job,
+                run_id=job.run_id and f"{job.run_id} {bisect_right(switches, job.time)}",
+                process=None,
+            )
+            for job in sorted(own, key=lambda job: job.time)
+        ]
+        alarms[task] = find_alarms(task, summarise(closed), float("-inf"), [], [PEAK_MEMORY])
+    return alarms
+
+
+class Ours:
+    def __init__(self, policy: Policy, alarms: dict[str, list[Alarm]]) -> None:
+        self.policy = policy
+        self._alarms = {task: list(found) for task, found in alarms.items()}
+        self._runs: dict[str, str | None] = {}
+
+    def first(self, launch: Launch, run: str | None) -> Guess:
+        self.check_drift(launch, run)
+        launch = _unbounded(launch)
+        memory = self.policy.decide(launch, Resource.MEMORY, Bounds())
+        gpu = None
+        if launch.declared.gpus:
+            decision = self.policy.decide(launch, Resource.GPU_MEMORY, Bounds())
+            gpu = decision.predicted or decision.size or None
+        return Guess(memory.size, memory.predicted or memory.size, gpu, memory.route)
+
+    def check_drift(self, launch: Launch, run: str | None) -> None:
+        """Live, drift is checked between runs."""
+        task = launch.declared.task
+        if run is None or run != self._runs.get(task):
+            alarms = self._alarms.get(task)
+            while alarms and alarms[0].detected < (launch.at or 0):
+                self.policy.drifted(task, alarms.pop(0).started)
+        self._runs[task] = run
+
+    def retry(self, launch: Launch, failed: Sequence[float]) -> float:
+        return self.policy.retry(_unbounded(launch), int(failed[-1]), len(failed), Bounds())
+
+    def learn(self, job: Attempt, sizes: Sequence[float]) -> None:
+        for number, size in enumerate(sizes, start=1):
+            attempt = replace(job, granted_memory_bytes=int(size), try_number=number)
+            if number < len(sizes):
+                attempt = replace(attempt, status=Status.OOM, peak_memory_bytes=None)
+            self.policy.observe(attempt)
+
+
+def _unbounded(launch: Launch) -> Launch:
+    """A replayed job is retried until it fits."""
+    if launch.declared.max_memory_bytes is None:
+        return launch
+    return replace(launch, declared=replace(launch.declared, max_memory_bytes=None))

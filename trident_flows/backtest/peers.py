@@ -1,0 +1,176 @@
+"""Other sizing policies, as we read their descriptions. docs/backtest.md says how each differs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from trident_flows.backtest.replay import Guess, Sizer
+from trident_flows.model.records import Attempt, Bounds, Launch
+from trident_flows.model.units import MIB
+from trident_flows.sizing.curve import Vector
+
+
+def _asked(launch: Launch) -> float:
+    return launch.declared.memory_bytes or Bounds.default_bytes
+
+
+class _Past:
+    """Every finished job of one task."""
+
+    def __init__(self) -> None:
+        self._table, self.count = np.empty((4, 8)), 0
+        self.peaks = self.inputs = self.runtimes = self.ends = self._table[0, :0]
+
+    def add(self, job: Attempt) -> None:
+        if self.count == self._table.shape[1]:
+            self._table = np.hstack([self._table, self._table])
+        known = (job.peak_memory_bytes, job.input_bytes, job.runtime_s, job.time)
+        self._table[:, self.count] = [value or 0 for value in known]
+        self.count += 1
+        self.peaks, self.inputs, self.runtimes, self.ends = self._table[:, : self.count]
+
+
+class Declared:
+    """What the user asked for, doubled after an OOM. The others start from it too."""
+
+    def __init__(self) -> None:
+        self._past: dict[str, _Past] = defaultdict(_Past)
+
+    def first(self, launch: Launch, run: str | None) -> Guess:
+        past = self._past[launch.declared.task]
+        size = float(self.size(past, launch)) if past.count else _asked(launch)
+        return Guess(size, size)
+
+    def size(self, past: _Past, launch: Launch) -> float:
+        return _asked(launch)
+
+    def retry(self, launch: Launch, failed: Sequence[float]) -> float:
+        return failed[-1] * 2
+
+    def learn(self, job: Attempt, sizes: Sequence[float]) -> None:
+        self._past[job.task].add(job)
+
+
+class LatestPlusTenth(Declared):
+    def size(self, past: _Past, launch: Launch) -> float:
+        return float(past.peaks[-1] * 1.1)
+
+
+class Krr(Declared):
+    def size(self, past: _Past, launch: Launch) -> float:
+        return float(past.peaks.max() * 1.15)
+
+
+class Vpa(Declared):
+    MARGIN = 1.15
+
+    def size(self, past: _Past, launch: Launch) -> float:
+        ascending = past.peaks.argsort()
+        days_old = (past.ends[-1] - past.ends[ascending]) / 86400
+        weight_up_to = np.power(0.5, days_old).cumsum()
+        ninetieth = ascending[weight_up_to.searchsorted(0.9 * weight_up_to[-1])]
+        return max(float(past.peaks[ninetieth]) * self.MARGIN, 250 * MIB)
+
+    def retry(self, launch: Launch, failed: Sequence[float]) -> float:
+        return self.MARGIN * max(failed[-1] * 1.2, failed[-1] + 100 * MIB)
+
+
+class Tovar(Declared):
+    STEP = 50 * MIB
+
+    def size(self, past: _Past, launch: Launch) -> float:
+        steps, which = np.unique(np.ceil(past.peaks / self.STEP), return_inverse=True)
+        time_fitting = np.bincount(which, weights=past.runtimes + 0.001).cumsum()
+        sizes, total = steps * self.STEP, time_fitting[-1]
+        # Every job pays for the first size, and those that do not fit pay for the largest too.
+        return float(sizes[(sizes * total + sizes[-1] * (total - time_fitting)).argmin()])
+
+    def retry(self, launch: Launch, failed: Sequence[float]) -> float:
+        highest = self._past[launch.declared.task].peaks.max(initial=0)
+        for size in (math.ceil(highest / self.STEP) * self.STEP, _asked(launch)):
+            if size > failed[-1]:
+                return size
+        return super().retry(launch, failed)
+
+
+class Ponder(Declared):
+    OFFSET = 128 * MIB
+
+    def size(self, past: _Past, launch: Launch) -> float:
+        size, inputs, peaks = launch.input_bytes or 0, past.inputs, past.peaks
+        if past.count < 5 and size > inputs.max():
+            return _asked(launch)
+        varies = past.count >= 5 and inputs.min() < inputs.max() and peaks.min() < peaks.max()
+        if varies and np.corrcoef(inputs, peaks)[0, 1] > 0.3:
+            return min(self._from_line(past, size), _asked(launch))
+        return min(float(peaks.max()) + self.OFFSET, _asked(launch))
+
+    def _from_line(self, past: _Past, size: float) -> float:
+        inputs, peaks = past.inputs, past.peaks
+        slope, intercept = _line_above(inputs, peaks)
+        expected = slope * size + intercept
+        if expected < peaks.min():
+            expected = peaks.min()
+        else:
+            expected = (min if size < inputs.max() else max)(expected, peaks.max())
+        distances = abs(inputs - size)
+        closeness = 1 - distances / distances.max() + max(0, 10 - past.count) / 1000 + 1e-9
+        deviation = math.sqrt(np.cov(peaks - slope * inputs - intercept, aweights=closeness))
+        return float(expected + max(2 * deviation, self.OFFSET))
+
+    def retry(self, launch: Launch, failed: Sequence[float]) -> float:
+        return _asked(launch) if failed[-1] < _asked(launch) else super().retry(launch, failed)
+
+
+def _line_above(inputs: Vector, peaks: Vector) -> tuple[float, float]:
+    """Least squares in which a point below the line counts for a fiftieth."""
+    is_above = np.ones(len(peaks), bool)
+    for _ in range(20):
+        weights = np.where(is_above, 1.0, 1 / 50)
+        weights /= weights.sum()
+        across, up = inputs - weights @ inputs, peaks - weights @ peaks
+        slope = float((weights * across) @ up / ((weights * across) @ across))
+        was_above, is_above = is_above, up > slope * across
+        if (was_above == is_above).all():
+            break
+    return slope, float(weights @ (peaks - slope * inputs))
+
+
+class HierarchicalLatest(Declared):
+    """The latest share of the request that this code needed, else this task, else any task."""
+
+    def __init__(self) -> None:
+        self._shares: dict[object, float] = {}
+
+    def first(self, launch: Launch, run: str | None) -> Guess:
+        task, code = launch.declared.task, launch.fingerprint
+        size = self._share("memory", task, code) * _asked(launch)
+        gpu = launch.declared.gpu_memory_bytes
+        return Guess(size, size, gpu and gpu * self._share("gpu", task, code))
+
+    def learn(self, job: Attempt, sizes: Sequence[float]) -> None:
+        shares = {"memory": (job.peak_memory_bytes or 0) / _asked(job.launch())}
+        if job.peak_gpu_memory_bytes and job.declared_gpu_memory_bytes:
+            shares["gpu"] = job.peak_gpu_memory_bytes / job.declared_gpu_memory_bytes
+        for kind, share in shares.items():
+            self._shares |= dict.fromkeys(self._keys(kind, job.task, job.fingerprint), share)
+
+    def _share(self, kind: str, task: str, code: str | None) -> float:
+        return next((self._shares[k] for k in self._keys(kind, task, code) if k in self._shares), 1)
+
+    @staticmethod
+    def _keys(kind: str, task: str, code: str | None) -> list[object]:
+        return [*([(kind, "code", code)] if code else []), (kind, "task", task), kind]
+
+
+PEERS: dict[str, Callable[[], Sizer]] = {
+    "declared": Declared,
+    "latest+10%": LatestPlusTenth,
+    "krr": Krr,
+    "vpa": Vpa,
+    "tovar": Tovar,
+    "ponder": Ponder,
+    "hierarchical-latest": HierarchicalLatest,
+}

@@ -1,0 +1,145 @@
+"""Plays finished jobs to a sizer in event time, and scores what it would have granted."""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from trident_flows.model.records import Attempt, Launch
+from trident_flows.model.units import GIB, MIB
+
+# Clusters grant no less, so no sizer is credited with less.
+FLOOR_BYTES = 128 * MIB
+CLOSE_ENOUGH = 0.10
+_GIB_HOUR = GIB * 3600
+
+
+class Guess(NamedTuple):
+    size: float
+    # The peaks that it expects, which carry no margin.
+    predicted: float
+    predicted_gpu: float | None = None
+    route: str = ""
+
+
+class Sizer(Protocol):
+    def first(self, launch: Launch, run: str | None) -> Guess: ...
+
+    def retry(self, launch: Launch, failed: Sequence[float]) -> float:
+        """`failed` holds the sizes that this job has run out of."""
+
+    def learn(self, job: Attempt, sizes: Sequence[float]) -> None:
+        """The job has ended, in the last of `sizes`."""
+
+
+@dataclass
+class Play:
+    """What became of one job."""
+
+    job: Attempt
+    guess: Guess
+    # No job of its task had ended when it was submitted.
+    is_cold: bool
+    sizes: list[float] = field(default_factory=list)
+
+    @property
+    def wasted_gib_hours(self) -> float:
+        """A failed attempt wastes all of its size, for the job's whole run time."""
+        unused = sum(self.sizes) - (self.job.peak_memory_bytes or 0)
+        return unused * (self.job.runtime_s or 0) / _GIB_HOUR
+
+    @property
+    def error(self) -> float:
+        """As a share of the request or, without one, of the peak."""
+        peak = self.job.peak_memory_bytes or 0
+        return abs(self.guess.predicted - peak) / (self.job.declared_memory_bytes or peak or 1)
+
+    @property
+    def gpu_error(self) -> float | None:
+        peak, predicted = self.job.peak_gpu_memory_bytes, self.guess.predicted_gpu
+        if not peak or predicted is None:
+            return None
+        return abs(predicted - peak) / (self.job.declared_gpu_memory_bytes or peak)
+
+
+def replay(
+    jobs: Sequence[Attempt], sizer: Sizer, tick: Callable[[], None] = lambda: None
+) -> list[Play]:
+    """One play for each of `jobs`, in their order.
+
+    The sizer hears of a job's peak, and of its failures, only if it ended before a submission.
+    """
+    plays: dict[int, Play] = {}
+    in_flight: list[tuple[float, int, int, Launch]] = []
+    running: Counter[str] = Counter()
+    has_ended: set[str] = set()
+
+    def settle(before: float) -> None:
+        while in_flight and in_flight[0][0] < before:
+            _, _, index, launch = heapq.heappop(in_flight)
+            job, sizes = plays[index].job, plays[index].sizes
+            running[job.task] -= 1
+            while sizes[-1] < (job.peak_memory_bytes or 0):
+                again = replace(launch, running=running[job.task], at=job.time)
+                sizes.append(max(FLOOR_BYTES, sizer.retry(again, sizes)))
+            sizer.learn(job, sizes)
+            has_ended.add(job.task)
+
+    for order, index in enumerate(sorted(range(len(jobs)), key=lambda i: jobs[i].started)):
+        job = jobs[index]
+        settle(job.started)
+        launch = job.launch(running[job.task])
+        guess = sizer.first(launch, job.run_id)
+        plays[index] = Play(job, guess, job.task not in has_ended, [max(FLOOR_BYTES, guess.size)])
+        running[job.task] += 1
+        heapq.heappush(in_flight, (job.time, order, index, launch))
+        tick()
+    settle(math.inf)
+    return [plays[index] for index in range(len(jobs))]
+
+
+@dataclass(frozen=True)
+class Score:
+    jobs: int
+    wasted_gib_hours: float
+    cold_gib_hours: float
+    warm_gib_hours: float
+    # The share of jobs whose first size was too small.
+    oom_rate: float
+    # Used over used plus wasted.
+    allocation_quality: float
+    # Shares of the waste.
+    cold_share: float
+    warm_share: float
+    mae: float
+    rmse: float
+    within_0_10: float
+    gpu_mae: float | None
+
+    @staticmethod
+    def of(plays: Sequence[Play]) -> "Score":
+        """There must be at least one play."""
+        cold = sum(play.wasted_gib_hours for play in plays if play.is_cold)
+        warm = sum(play.wasted_gib_hours for play in plays if not play.is_cold)
+        used = sum((p.job.peak_memory_bytes or 0) * (p.job.runtime_s or 0) for p in plays)
+        used, wasted = used / _GIB_HOUR, cold + warm
+        errors = np.array([play.error for play in plays])
+        on_gpu = [error for play in plays if (error := play.gpu_error) is not None]
+        return Score(
+            len(plays),
+            wasted,
+            cold,
+            warm,
+            sum(len(play.sizes) > 1 for play in plays) / len(plays),
+            used / (used + wasted) if wasted else 1.0,
+            cold / (wasted or 1),
+            warm / (wasted or 1),
+            float(errors.mean()),
+            float(np.sqrt(np.mean(errors**2))),
+            float(np.mean(errors <= CLOSE_ENOUGH)),
+            sum(on_gpu) / len(on_gpu) if on_gpu else None,
+        )

@@ -1,0 +1,145 @@
+"""The backtest command."""
+
+import csv
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from statistics import fmean, geometric_mean
+from typing import Any
+
+from trident_flows.advisor.advisor import Advisor
+from trident_flows.backtest.ours import Ours, memory_alarms
+from trident_flows.backtest.peers import PEERS
+from trident_flows.backtest.replay import Play, Score, Sizer, replay
+from trident_flows.cli.output import Column, Format, number, percent, print_rows, say, writing
+from trident_flows.cli.progress import showing_progress
+from trident_flows.history.importers.reader import read_jobs
+from trident_flows.learning.progress import Progress, silent, ticker
+from trident_flows.model.errors import InputFileError
+from trident_flows.model.records import Attempt
+from trident_flows.profiling.fingerprint import source_from_text
+from trident_flows.sizing.policy import Policy
+
+OURS = "trident"
+_KEYS = ["source", "policy", "waste_ratio", *(each.name for each in fields(Score))]
+_SUMMED = ("jobs", "wasted_gib_hours", "cold_gib_hours", "warm_gib_hours")
+_COLUMNS = [
+    Column("Policy", "policy"),
+    Column("Wasted GiB-h", "wasted_gib_hours", number),
+    Column("Of declared", "waste_ratio", "{:.3f}".format),
+    Column("OOM", "oom_rate", percent),
+    Column("Quality", "allocation_quality", "{:.3f}".format),
+    Column("Cold", "cold_share", "{:.0%}".format),
+    Column("Warm", "warm_share", "{:.0%}".format),
+    Column("MAE", "mae", "{:.4f}".format),
+    Column("RMSE", "rmse", "{:.4f}".format),
+    Column("In 0.10", "within_0_10", percent),
+]
+
+
+@dataclass
+class Trace:
+    name: str
+    # By data row. Only a success with a peak of its own can be replayed.
+    jobs: dict[int, Attempt] = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)
+    skipped: int = 0
+
+    @staticmethod
+    def of_file(path: Path) -> "Trace":
+        trace = Trace(str(path))
+        for row, attempt, source in read_jobs(path, source_from_text):
+            trace._add(row, attempt)
+            if source:
+                trace.texts.setdefault(source.fingerprint, source.text)
+        return trace
+
+    @staticmethod
+    def of_store(advisor: Advisor, last: int) -> "Trace":
+        trace = Trace(str(advisor.store.location))
+        for row, attempt in enumerate(advisor.store.attempts(last=last)):
+            trace._add(row, attempt)
+        trace.texts = advisor.store.learnt.sources(advisor.store.fingerprints())
+        return trace
+
+    def _add(self, row: int, attempt: Attempt | None) -> None:
+        is_usable = attempt and attempt.status == "succeeded" and not attempt.shared_process
+        if attempt and is_usable and attempt.peak_memory_bytes is not None:
+            self.jobs[row] = attempt
+        else:
+            self.skipped += 1
+
+    def ours(self, risk: float) -> Ours:
+        """With no trained model, which would have seen these jobs' future."""
+        policy = Policy(risk)
+        for fingerprint, text in self.texts.items():
+            policy.read_code(fingerprint, text)
+        return Ours(policy, memory_alarms(list(self.jobs.values())))
+
+
+def backtest(traces: Sequence[Trace], risk: float, decisions: Path | None, form: Format) -> None:
+    for trace in traces:
+        if not trace.jobs:
+            raise InputFileError(f"{trace.name} has no successful job with a peak to replay")
+        if trace.skipped:
+            note = f"{trace.skipped} job(s) without a successful, measured end are left out"
+            print(f"trident: {trace.name}: {note}", file=sys.stderr)
+    tables = []
+    with showing_progress() as progress:
+        for trace in traces:
+            plays = dict(_replay_all(trace, risk, progress if sys.stderr.isatty() else silent))
+            if decisions:
+                _write_decisions(decisions, trace, plays[OURS])
+            tables.append(_rows(trace.name, {name: Score.of(each) for name, each in plays.items()}))
+    if len(tables) > 1:
+        tables.append([_overall(rows) for rows in zip(*tables, strict=True)])
+    if form is not Format.TABLE:
+        print_rows((row for rows in tables for row in rows), _KEYS, [], form)
+        return
+    for rows in tables:
+        has_gpu = any(row["gpu_mae"] is not None for row in rows)
+        gpu = [Column("GPU MAE", "gpu_mae", "{:.4f}".format)] * has_gpu
+        title = rows[0]["source"] or f"All {len(traces)} files (geometric mean of waste ratios)"
+        say(f"{title}: {rows[0]['jobs']:,} jobs, risk {100 * risk:g}%", "bold")
+        print_rows(rows, _KEYS, _COLUMNS + gpu, form)
+        say()
+
+
+def _replay_all(trace: Trace, risk: float, progress: Progress) -> Iterator[tuple[str, list[Play]]]:
+    jobs = list(trace.jobs.values())
+    sizers: dict[str, Sizer] = {OURS: trace.ours(risk)} | {n: make() for n, make in PEERS.items()}
+    for name, sizer in sizers.items():
+        yield name, replay(jobs, sizer, ticker(f"{trace.name}: {name}", len(jobs), progress))
+
+
+def _rows(source: str, scores: dict[str, Score]) -> list[dict[str, Any]]:
+    declared = scores["declared"].wasted_gib_hours
+    return [
+        {"source": source, "policy": name}
+        | {"waste_ratio": score.wasted_gib_hours / declared if declared else None}
+        | vars(score)
+        for name, score in scores.items()
+    ]
+
+
+def _overall(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Each file counts the same, however large."""
+    overall = {"source": None, "policy": rows[0]["policy"]}
+    for key in _KEYS[2:]:
+        values = [row[key] for row in rows if row[key] is not None]
+        if not values or key in _SUMMED:
+            overall[key] = sum(values) if values else None
+        elif key == "waste_ratio":
+            overall[key] = geometric_mean(max(value, 1e-12) for value in values)
+        else:
+            overall[key] = fmean(values)
+    return overall
+
+
+def _write_decisions(path: Path, trace: Trace, plays: Sequence[Play]) -> None:
+    with writing(path, never=trace.name) as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["row", "attempt", "memory_bytes"])
+        for row, play in sorted(zip(trace.jobs, plays, strict=True), key=lambda pair: pair[0]):
+            writer.writerows((row, n, int(size)) for n, size in enumerate(play.sizes, start=1))

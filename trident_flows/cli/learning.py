@@ -1,0 +1,128 @@
+"""The train and embed commands."""
+
+import importlib
+import os
+import runpy
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+from trident_flows.advisor import training
+from trident_flows.advisor.advisor import Advisor
+from trident_flows.cli.output import Column, Format, number, percent, print_one, print_rows, say
+from trident_flows.cli.progress import showing_progress
+from trident_flows.learning.encoders import new_encoder
+from trident_flows.model.errors import InputFileError, SettingError
+from trident_flows.model.records import Source
+from trident_flows.settings import stores_source
+from trident_flows.sizing.model import Model
+from trident_flows.task.spec import TaskSpec
+
+_COLUMNS = [
+    Column("On the test block", "model"),
+    Column("MAE", "mae", "{:.4f}".format),
+    Column("GPU MAE", "gpu_mae", "{:.4f}".format),
+    Column("Wasted GiB-h", "wasted_gib_hours", number),
+    Column("OOM", "oom_rate", percent),
+]
+
+
+def train(
+    advisor: Advisor,
+    encoder: str,
+    model: str | None,
+    epochs: int,
+    last: int,
+    risk: float,
+    form: Format,
+) -> None:
+    if model and encoder == "tokens":
+        raise SettingError("--model needs --encoder sentence or --encoder lora")
+    with showing_progress() as progress:
+        result = training.train(
+            advisor,
+            lambda: new_encoder(encoder, model),
+            risk=risk,
+            last=last,
+            epochs=epochs,
+            progress=progress,
+            needs_source=encoder != "tokens",
+        )
+    blocks, verdict = result.blocks, result.verdict
+    scores = {"current": vars(verdict.current), "candidate": vars(verdict.candidate)}
+    facts: dict[str, Any] = {
+        "adopted": verdict.is_better,
+        "reason": verdict.reason,
+        "encoder": next(
+            (reader.encoder for reader in result.model.readers if reader.fusions), None
+        ),
+        "train_jobs": len(blocks.train),
+        "validation_jobs": len(blocks.validation),
+        "test_jobs": len(blocks.test),
+        "purged_jobs": blocks.purged,
+        "sources": result.sources,
+    }
+    if form is not Format.TABLE:
+        flat = {
+            f"{who}_{c.key}": score[c.key] for who, score in scores.items() for c in _COLUMNS[1:]
+        }
+        print_one(facts | flat, form)
+        return
+    say(
+        f"{len(blocks.train)} jobs to train on, {len(blocks.validation)} to choose on and "
+        f"{len(blocks.test)} to test on; {blocks.purged} straddled a boundary. "
+        f"{result.sources} versions of code."
+    )
+    for line in _choices(result.model):
+        say(line)
+    say()
+    print_rows([{"model": who, **score} for who, score in scores.items()], [], _COLUMNS, form)
+    say()
+    outcome = "The new model is adopted" if verdict.is_better else "The current sizing is kept"
+    say(f"{outcome}: {verdict.reason}.", "bold")
+
+
+def _choices(model: Model) -> list[str]:
+    lines = [
+        f"{resource.replace('_', ' ')}: code model {reader.encoder}, skipped where the gate's "
+        f"confidence in history is {min(fusion.threshold, 1):.0%} or more"
+        for reader in model.readers
+        for resource, fusion in reader.fusions.items()
+    ]
+    return lines or ["No code model did better than history alone on validation."]
+
+
+def embed(advisor: Advisor, modules: list[str], form: Format) -> None:
+    if modules and not stores_source():
+        raise SettingError("TRIDENT_STORE_SOURCE is off, so there can be no source to embed")
+    sources = [source for module in modules for source in _sources_in(module)]
+    advisor.store.write(sources)
+    with showing_progress() as progress:
+        encoder, count = training.embed(advisor, progress)
+    if form is not Format.TABLE:
+        print_one({"encoder": encoder, "tasks_found": len(sources), "embedded": count}, form)
+    elif encoder:
+        say(f"Embedded {count} new version(s) of code with {encoder}.")
+    else:
+        say("Nothing to do: the model in use has no neural encoder.")
+
+
+def _sources_in(module: str) -> list[Source]:
+    """Of the tasks at the top level of a file or a module, which is run to find them."""
+    is_file = module.endswith(".py")
+    sys.path.insert(0, os.path.dirname(os.path.abspath(module)) if is_file else os.getcwd())
+    try:
+        with redirect_stdout(sys.stderr):
+            names = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
+    except Exception as error:
+        raise InputFileError(f"cannot load {module}: {error!r}") from None
+    # Prefect keeps a task's function in `fn`, and Airflow in `function`.
+    holders = [
+        holder
+        for value in names.values()
+        for holder in (value, getattr(value, "fn", None), getattr(value, "function", None))
+    ]
+    specs = dict.fromkeys(filter(None, map(TaskSpec.of, holders)))
+    if not specs:
+        raise InputFileError(f"{module} has no @trident_task function at its top level")
+    return [source for spec in specs if (source := spec.source()) and source.text]

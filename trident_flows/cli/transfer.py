@@ -1,0 +1,89 @@
+"""The import and export commands."""
+
+import csv
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from trident_flows.advisor.advisor import Advisor, UnknownTaskError
+from trident_flows.cli.output import ExportFormat, Format, print_one, say, writing
+from trident_flows.history.importers.native import EXPORTED, escape, export_row
+from trident_flows.history.importers.reader import read_jobs
+from trident_flows.model.records import Attempt, Source, Status
+from trident_flows.profiling.fingerprint import source_from_text
+from trident_flows.settings import stores_source
+
+
+def import_files(advisor: Advisor, files: list[Path], form: Format) -> None:
+    read = unfinished = unmeasured = 0
+    tasks: set[str] = set()
+    keeps_source = stores_source()
+
+    def entries() -> Iterator[Attempt | Source]:
+        nonlocal read, unfinished, unmeasured
+        codes = set()
+        for _, attempt, source in (
+            job for path in files for job in read_jobs(path, source_from_text)
+        ):
+            if attempt is None:
+                unfinished += 1
+                continue
+            read += 1
+            unmeasured += attempt.status is Status.SUCCEEDED and not attempt.peak_memory_bytes
+            tasks.add(attempt.task)
+            yield attempt
+            if source and keeps_source and source.fingerprint not in codes:
+                codes.add(source.fingerprint)
+                yield source
+
+    added = advisor.store.add_new(entries())
+    advisor.check_drift(tasks)
+    if form is not Format.TABLE:
+        counts = {"rows": read, "added": added, "already_known": read - added, "tasks": len(tasks)}
+        print_one(counts | {"unfinished": unfinished, "unmeasured": unmeasured}, form)
+        return
+    say(f"Added {added} attempt(s) of {len(tasks)} task(s); {read - added} were already known.")
+    if unfinished:
+        say(f"{unfinished} job(s) had not run to an end, and were left out.")
+    if unmeasured:
+        say(f"{unmeasured} successful job(s) have no peak, so nothing is learnt from them.")
+
+
+def export(
+    advisor: Advisor, path: Path | None, task: str | None, form: ExportFormat | None
+) -> None:
+    if task is not None and task not in advisor.store.task_names():
+        raise UnknownTaskError(advisor.describe_unknown(task))
+    name = path.name.lower().removesuffix(".gz") if path else ""
+    form = form or next((f for f in ExportFormat if name.endswith(f".{f}")), ExportFormat.CSV)
+    with writing(path, never=advisor.store.location.address) as file:
+        count = _write(_rows(advisor, task), file, form)
+    if path:
+        print(f"Wrote {count} attempt(s) to {path}.", file=sys.stderr)
+
+
+def _rows(advisor: Advisor, task: str | None) -> Iterator[dict[str, Any]]:
+    """A version of the code is written once, beside its first attempt."""
+    texts = advisor.store.learnt.sources(advisor.store.fingerprints(task))
+    for attempt in advisor.store.attempts(task):
+        if attempt.status is not Status.RUNNING:
+            row = export_row(attempt, texts.pop(attempt.fingerprint or "", None))
+            yield {key: escape(value) for key, value in row.items()}
+
+
+def _write(rows: Iterator[dict[str, Any]], file: TextIO, form: ExportFormat) -> int:
+    count, table = 0, csv.DictWriter(file, EXPORTED)
+    if form is ExportFormat.CSV:
+        table.writeheader()
+    for count, row in enumerate(rows, start=1):
+        if form is ExportFormat.CSV:
+            table.writerow(row)
+        elif form is ExportFormat.JSONL:
+            file.write(json.dumps(row) + "\n")
+        else:
+            file.write(("[\n" if count == 1 else ",\n") + json.dumps(row))
+    if form is ExportFormat.JSON:
+        file.write("\n]\n" if count else "[]\n")
+    return count

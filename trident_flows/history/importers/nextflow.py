@@ -1,0 +1,87 @@
+"""Nextflow's trace file, raw or with units."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from trident_flows.history.importers.dialect import Cells, Dialect, Found, requests
+from trident_flows.history.importers.table import Layout
+from trident_flows.model.records import Status
+
+_TIMES = ("submit", "complete")
+_NUMBERS = ("peak_rss", "memory", "input_size", "duration", "realtime", "%cpu", "cpus")
+_OTHERS = ("process", "name", "status", "exit", "attempt", "script")
+_UNFINISHED = ("NEW", "SUBMITTED", "RUNNING")
+_STATUSES = {
+    "COMPLETED": Status.SUCCEEDED,
+    "CACHED": Status.SUCCEEDED,
+    "FAILED": Status.FAILED,
+    "ABORTED": Status.KILLED,
+}
+_SIGKILL = 137
+
+
+def _read(rows: Iterator[Cells]) -> Iterator[Found]:
+    run = None
+    for cells in rows:
+        if fields := _fields(cells):
+            # A trace is one run, known by when its first job was submitted.
+            fields["run_id"] = run = run or f"nextflow-{fields['started']:.0f}"
+        yield Found(cells.index, fields, cells.get("script", str))
+
+
+def _fields(cells: Cells) -> dict[str, Any] | None:
+    state = (cells.text("status") or "COMPLETED").upper()
+    if state in _UNFINISHED:
+        return None
+    if state not in _STATUSES:
+        raise cells.error(f"status {state!r} must be one of {', '.join(_STATUSES)}")
+    time, size = cells.conventions.time, cells.conventions.binary_size
+    submit, end = cells.get("submit", time) or None, cells.get("complete", time) or None
+    waited, ran = (
+        cells.get(name, lambda text: cells.conventions.duration(text, bare_unit_s=0.001))
+        for name in ("duration", "realtime")
+    )
+    if end is None and submit is not None and (waited, ran) != (None, None):
+        end = submit + (waited or 0)
+    if (submit is None or end is None) and _STATUSES[state] is not Status.SUCCEEDED:
+        return None  # It never started, or its end was never seen.
+    peak, memory = cells.get("peak_rss", size), cells.get("memory", size)
+    fields = {
+        # A name is its process, then a tag in brackets.
+        "task": cells.text("process") or re.sub(r" \(.*\)$", "", cells.name("name")),
+        "status": _status(state, cells.number("exit"), peak, memory),
+        "started": submit,
+        # A worker's clock may lag behind the one that submitted.
+        "ended": None if end is None else max(end, (submit or 0) + ran if ran is not None else end),
+        "try_number": int(cells.number("attempt") or 1),
+        "input_bytes": cells.get("input_size", size),
+        "peak_memory_bytes": peak,
+        **requests(memory, cells.number("cpus")),
+    }
+    cells.check(fields, "process" if "process" in cells.raw else "name", "submit", "complete")
+    runtime = fields["ended"] - fields["started"] if ran is None else ran
+    busy = cells.number("%cpu")
+    return fields | {
+        "runtime_s": runtime,
+        "cpu_seconds": None if busy is None else runtime * busy / 100,
+    }
+
+
+def _status(state: str, code: float | None, peak: int | None, memory: int | None) -> Status:
+    if state != "FAILED" or not code or not 128 < code < 160:
+        return _STATUSES[state]
+    # A killed job seldom reports a peak, and a sampled one falls short of the limit.
+    was_far_below = peak and memory and peak < memory / 2
+    return Status.OOM if code == _SIGKILL and not was_far_below else Status.KILLED
+
+
+NEXTFLOW = Dialect(
+    Layout(
+        (*_TIMES, *_NUMBERS, *_OTHERS),
+        [["process", "name"], ["submit"], ["complete", "duration", "realtime"], ["peak_rss"]],
+    ),
+    _TIMES,
+    _NUMBERS,
+    _read,
+)

@@ -1,0 +1,83 @@
+"""Reads a file of jobs, of whichever kind its content shows it to be."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from trident_flows.history.importers.cells import Conventions, mistaken_for_seconds
+from trident_flows.history.importers.dialect import Cells, Dialect, Found, RowError
+from trident_flows.history.importers.json_rows import looks_like_json, read_json
+from trident_flows.history.importers.native import NATIVE
+from trident_flows.history.importers.nextflow import NEXTFLOW
+from trident_flows.history.importers.slurm import SLURM
+from trident_flows.history.importers.table import Row, read_table
+from trident_flows.history.importers.text import read_lines
+from trident_flows.model.errors import InputFileError
+from trident_flows.model.records import Attempt, Source
+
+DIALECTS = (NATIVE, NEXTFLOW, SLURM)
+# How many rows are looked at to learn how the file writes numbers and dates.
+SAMPLE_ROWS = 5000
+
+
+class Imported(NamedTuple):
+    """A job, by its data row from 0. One that has not finished has no attempt."""
+
+    row: int
+    attempt: Attempt | None
+    source: Source | None = None
+
+
+def read_jobs(path: Path, redact: Callable[[str], Source]) -> Iterator[Imported]:
+    """The same job always gets the same id, so importing it again adds nothing."""
+    redact = lru_cache(maxsize=256)(redact)
+    repeats: Counter[bytes] = Counter()
+    try:
+        for row, fields, code in _found(path):
+            if fields is None:
+                yield Imported(row, None)
+                continue
+            source = redact(code) if code else None
+            if source:
+                fields["fingerprint"] = fields.get("fingerprint") or source.fingerprint
+                source = Source(fields["fingerprint"], source.text)
+            if "id" not in fields:
+                identity = [fields[n] for n in ("task", "started", "ended", "peak_memory_bytes")]
+                digest = hashlib.sha256(repr(identity).encode()).digest()[:12]
+                repeats[digest] += 1  # Two jobs may be alike in every figure.
+                fields["id"] = f"{digest.hex()}-{repeats[digest]}"
+            yield Imported(row, Attempt(**{"origin": "import", **fields}), source)
+    except RowError as error:
+        raise InputFileError(f"{path}, {error}") from None
+
+
+def _found(path: Path) -> Iterator[Found]:
+    dialect, rows = _rows(path)
+    sample = list(islice(rows, SAMPLE_ROWS))
+
+    def column(names: tuple[str, ...]) -> list[str]:
+        return [cells[name].strip() for _, cells in sample for name in names if name in cells]
+
+    times = column(dialect.times)
+    if kind := mistaken_for_seconds(times):
+        cause = f"{times[0]!r} looks like {kind}; write times like 2024-05-31 12:00:00"
+        raise RowError(sample[0][0], cause)
+    conventions = Conventions.infer(column(dialect.numbers), times)
+    numbered = enumerate(chain(sample, rows))
+    return dialect.read(Cells(index, line, raw, conventions) for index, (line, raw) in numbered)
+
+
+def _rows(path: Path) -> tuple[Dialect, Iterator[Row]]:
+    lines, top = read_lines(path), []
+    for line in lines:
+        top.append(line)
+        if looks_like_json(line):
+            return NATIVE, read_json(line, lines, len(top), NATIVE.layout)
+        if line.strip() and not line.startswith("#"):
+            break
+    layout, rows = read_table(path, chain(top, lines), [dialect.layout for dialect in DIALECTS])
+    return next(dialect for dialect in DIALECTS if dialect.layout is layout), rows

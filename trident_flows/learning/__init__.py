@@ -1,0 +1,1 @@
+"""Fits and judges the models behind `trident train`. No launch imports this."""

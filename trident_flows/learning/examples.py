@@ -1,0 +1,87 @@
+"""History as examples: each job with what was known at its launch, in three blocks of time."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from trident_flows.backtest.ours import Ours
+from trident_flows.backtest.replay import Guess, replay
+from trident_flows.learning.progress import Progress, ticker
+from trident_flows.model.errors import ModelError
+from trident_flows.model.records import Attempt, Bounds, Launch
+from trident_flows.sizing.forecast import Forecast
+from trident_flows.sizing.resource import Resource
+
+SHARES = (0.6, 0.8)
+MIN_BLOCK = 10
+# A task that ran a million times should not drown the others.
+MOST_PER_CODE, MOST_IN_ALL = 20, 4000
+
+
+class Blocks(NamedTuple):
+    """Indexes of jobs."""
+
+    train: list[int]
+    validation: list[int]
+    test: list[int]
+    purged: int
+
+
+def split(jobs: Sequence[Attempt]) -> Blocks:
+    """By submission. A job that was still running when the next block began is in neither."""
+    if len(jobs) < 5 * MIN_BLOCK:
+        raise ModelError(
+            f"training needs at least {5 * MIN_BLOCK} successful attempts with a peak of their "
+            f"own, and there are {len(jobs)}. Sizing works without it."
+        )
+    starts = sorted(job.started for job in jobs)
+    first, second = (starts[int(share * len(jobs))] for share in SHARES)
+    train = [i for i, job in enumerate(jobs) if job.time < first]
+    validation = [i for i, job in enumerate(jobs) if first <= job.started and job.time < second]
+    test = [i for i, job in enumerate(jobs) if second <= job.started]
+    if min(len(train), len(validation)) < MIN_BLOCK:
+        raise ModelError(
+            f"the jobs overlap too much in time to be split: {len(train)} are left for training "
+            f"and {len(validation)} for validation, and each needs {MIN_BLOCK}. Train again after "
+            "more runs."
+        )
+    return Blocks(train, validation, test, len(jobs) - len(train) - len(validation) - len(test))
+
+
+class Example(NamedTuple):
+    job: Attempt
+    launch: Launch
+    # By resource, where there was anything to go by.
+    forecasts: dict[Resource, Forecast]
+
+
+def collect(jobs: Sequence[Attempt], ours: Ours, progress: Progress) -> list[Example]:
+    """One for each job. They come from a replay, so none can know its own future."""
+    seen: dict[int, tuple[Launch, dict[Resource, Forecast]]] = {}
+
+    class Watcher:
+        retry, learn = staticmethod(ours.retry), staticmethod(ours.learn)
+
+        def first(self, launch: Launch, run: str | None) -> Guess:
+            ours.check_drift(launch, run)
+            resources = list(Resource) if launch.declared.gpus else [Resource.MEMORY]
+            decisions = {r: ours.policy.decide(launch, r, Bounds()) for r in resources}
+            guess = Guess(decisions[Resource.MEMORY].size, 0.0)
+            # The odds are large, and of no use here.
+            known = {r: replace(d.forecast, odds=()) for r, d in decisions.items() if d.forecast}
+            seen[id(guess)] = launch, known
+            return guess
+
+    plays = replay(jobs, Watcher(), ticker("Replaying history", len(jobs), progress))
+    return [Example(play.job, *seen[id(play.guess)]) for play in plays]
+
+
+def thinned(examples: Sequence[Example]) -> list[Example]:
+    """Spread evenly over each version of each task, with its first job always among them."""
+    groups = defaultdict(list)
+    for example in examples:
+        groups[example.job.task, example.job.fingerprint].append(example)
+    each = max(1, min(MOST_PER_CODE, MOST_IN_ALL // max(1, len(groups))))
+    kept = [e for group in groups.values() for e in group[:: -(-len(group) // each)]]
+    return kept[-MOST_IN_ALL:]

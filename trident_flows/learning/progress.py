@@ -1,0 +1,27 @@
+"""How long work tells of itself."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# Takes the stage's name, the steps done and the steps in all.
+Progress = Callable[[str, int, int], None]
+
+
+def silent(stage: str, done: int, total: int) -> None:
+    pass
+
+
+def counting(items: Sequence[T], stage: str, progress: Progress) -> Iterator[T]:
+    for done, item in enumerate(items):
+        progress(stage, done, len(items))
+        yield item
+    if items:
+        progress(stage, len(items), len(items))
+
+
+def ticker(stage: str, total: int, progress: Progress) -> Callable[[], None]:
+    """To be called after each step."""
+    steps = iter(range(1, total + 1))
+    return lambda: progress(stage, next(steps), total)

@@ -1,0 +1,49 @@
+"""The two kinds of memory, which one cascade sizes alike."""
+
+from enum import StrEnum
+
+from trident_flows.model.records import Attempt, Declaration, Status
+from trident_flows.model.units import MIB
+
+# No request is smaller, so differences between smaller peaks are of no interest.
+MIN_BYTES = 32 * MIB
+
+
+class Resource(StrEnum):
+    MEMORY = "memory"
+    GPU_MEMORY = "gpu_memory"
+
+    def declared(self, declaration: Declaration) -> int | None:
+        if self is Resource.MEMORY:
+            return declaration.memory_bytes
+        return declaration.gpu_memory_bytes
+
+    def requested(self, attempt: Attempt) -> int | None:
+        if self is Resource.MEMORY:
+            return attempt.declared_memory_bytes
+        return attempt.declared_gpu_memory_bytes
+
+    def granted(self, attempt: Attempt) -> int | None:
+        if self is Resource.MEMORY:
+            return attempt.granted_memory_bytes
+        return attempt.granted_gpu_memory_bytes
+
+    def peak(self, attempt: Attempt) -> int | None:
+        """What the attempt itself used, if that is known."""
+        if attempt.shared_process:
+            return None
+        if self is Resource.MEMORY:
+            return attempt.peak_memory_bytes or None
+        return attempt.peak_gpu_memory_bytes or None
+
+    def ran_out(self, attempt: Attempt) -> bool:
+        on_gpu = self is Resource.GPU_MEMORY
+        return attempt.status is Status.OOM and attempt.ran_out_of_gpu_memory == on_gpu
+
+    def failed_at(self, attempt: Attempt) -> int:
+        """A killed attempt needed more than its peak, and more than it was given."""
+        given = self.granted(attempt)
+        was_at_limit = attempt.error != "MemoryError" and not attempt.shared_process
+        if given is None and self is Resource.MEMORY and was_at_limit:
+            given = attempt.memory_limit_bytes
+        return max(self.peak(attempt) or 0, given or 0)

@@ -1,0 +1,191 @@
+"""One task's latest successes and OOMs in one resource. Its cost does not grow with history."""
+
+import math
+from zlib import crc32
+
+import numpy as np
+
+from trident_flows.model.records import Attempt, Launch, Status
+from trident_flows.sizing.borrowing import Digest
+from trident_flows.sizing.cpu import cores_in_use
+from trident_flows.sizing.curve import Vector
+from trident_flows.sizing.elastic import FILLED, held_grant
+from trident_flows.sizing.forecast import Forecast, Level
+from trident_flows.sizing.ooms import Oom, Ooms
+from trident_flows.sizing.own_history import Fit, Samples, Situation
+from trident_flows.sizing.resource import Resource
+
+WINDOW = 1000
+MIN_SAMPLES = 3
+
+# The rows of a track's table. The first six are the fields of `Samples`.
+_ROWS = _STARTED, _ENDED, _PEAK, _INPUT, _BASELINE, _CODE, _GRANT, _RUNTIME, _CORES = range(9)
+_NO_CODE = -1.0
+
+
+def _code(fingerprint: str | None) -> float:
+    if not fingerprint:
+        return _NO_CODE
+    text = fingerprint.encode()
+    return float(crc32(text) << 20 | crc32(text[::-1]) >> 12)  # 52 bits, which a float holds.
+
+
+class Track:
+    def __init__(self, resource: Resource) -> None:
+        self._resource = resource
+        self._table = np.empty((len(_ROWS), 4))
+        self._first = self._end = 0
+        self._fits: dict[tuple[float | None, bool], Fit] = {}
+        self._ooms = Ooms(resource)
+        self._last_oom = -math.inf
+        self._latest: Attempt | None = None
+        self._first_success = math.inf
+        self._cold_ooms = 0
+        self.stale = 0
+        self.shared = 0
+
+    def __len__(self) -> int:
+        return self._end - self._first
+
+    def add(self, attempt: Attempt) -> None:
+        """Attempts come in the order of their ends."""
+        resource = self._resource
+        self.shared += attempt.shared_process
+        if resource.ran_out(attempt):
+            self._ooms.add(attempt)
+            self._last_oom = attempt.time
+            was_lowered = (resource.granted(attempt) or math.inf) < (
+                resource.requested(attempt) or 0
+            )
+            is_first_try = (attempt.try_number or 1) == 1
+            self._cold_ooms += (
+                was_lowered and is_first_try and attempt.started <= self._first_success
+            )
+        if attempt.status is not Status.SUCCEEDED:
+            return
+        self._ooms.succeeded(attempt)
+        if (peak := resource.peak(attempt)) is None:
+            return
+        if self._end == self._table.shape[1]:
+            kept = self._window()
+            self._table = np.concatenate([kept, np.empty((len(_ROWS), len(self) + 4))], axis=1)
+            self._first, self._end = 0, kept.shape[1]
+        baseline = attempt.baseline_memory_bytes if resource is Resource.MEMORY else 0
+        self._table[:, self._end] = (
+            attempt.started,
+            attempt.time,
+            peak,
+            attempt.input_bytes,  # NumPy stores None as NaN.
+            baseline or 0,
+            _code(attempt.fingerprint),
+            resource.granted(attempt) or None,
+            attempt.runtime_s or 0,
+            cores_in_use(attempt),
+        )
+        self._end += 1
+        self._first = max(self._first, self._end - WINDOW)
+        self._first_success = min(self._first_success, attempt.time)
+        self._latest = attempt
+        self._fits.clear()
+        self._ooms.forget_before(
+            self._table[_ENDED, self._first] if len(self) == WINDOW else -math.inf
+        )
+
+    def forget_before(self, time: float) -> None:
+        """After a drift. The newest sample always stays."""
+        stale = int(np.count_nonzero(self._window()[_ENDED, :-1] < time))
+        self._first += stale
+        self.stale += stale
+        self._ooms.forget_before(time)
+        self._fits.clear()
+
+    def forecast(self, launch: Launch, risk: float) -> Forecast:
+        """The track must not be empty."""
+        code, same = self._same_code(launch.fingerprint)
+        by_code = same >= MIN_SAMPLES
+        fit = self._fit(
+            code if by_code and same < len(self) else None, launch.input_bytes is not None
+        )
+        others = self._window()[_CODE]
+        has_changed = not by_code and code != _NO_CODE and ((others != code) & (others >= 0)).any()
+        job = Situation(
+            launch.input_bytes,
+            self._resource.declared(launch.declared),
+            launch.running,
+            risk,
+            same if has_changed else None,
+        )
+        odds, terms, usual, notes = fit.odds(job)
+        if same == fit.count:
+            evidence = f"{same} successful attempt(s) of this code"
+        else:
+            evidence = f"{fit.count} successful attempt(s) of this task"
+            evidence += f", {same} with this code" if same else ""
+        return Forecast(
+            Level.FINGERPRINT if same else Level.TASK,
+            evidence,
+            tuple(notes),
+            fit.opinions(code if same else None, launch.input_bytes),
+            odds,
+            terms,
+            usual,
+            fit.count,
+            fit.is_beyond(launch.input_bytes),
+            is_edit=bool(has_changed) and not same,
+            last_declared_bytes=self._resource.requested(self._latest) if self._latest else None,
+        )
+
+    def worst_oom(self, launch: Launch) -> Oom | None:
+        by_code = self._same_code(launch.fingerprint)[1] >= MIN_SAMPLES
+        return self._ooms.worst(launch.input_bytes, launch.fingerprint if by_code else None)
+
+    def held_grant(self, launch: Launch) -> float | None:
+        """The most that the task should get, if it only fills what it is given."""
+        table = self._window()
+        if not (self._latest and table[_PEAK, -1] >= FILLED[0] * table[_GRANT, -1]):
+            return None
+        size = np.nan if launch.input_bytes is None else launch.input_bytes
+        is_unlike = np.abs(table[_INPUT] - size) > 0.1 * size
+        alike = ~is_unlike & (table[_CODE] == _code(launch.fingerprint))
+        alike &= table[_ENDED] > self._last_oom
+        was_ours = table[_GRANT, -1] != self._resource.requested(self._latest)
+        is_whole_window = len(self) == WINDOW and was_ours and bool(alike.all())
+        return held_grant(table[_PEAK, alike], table[_GRANT, alike], is_whole_window)
+
+    def cores(self, fingerprint: str | None) -> Vector:
+        """The cores that each success kept busy."""
+        code, same = self._same_code(fingerprint)
+        table = self._window()
+        cores = table[_CORES, table[_CODE] == code] if same >= MIN_SAMPLES else table[_CORES]
+        return np.asarray(cores[~np.isnan(cores)])
+
+    def digest(self) -> Digest | None:
+        if self._latest is None:
+            return None
+        latest, flat, by_input = self._latest, self._fit(None, False), self._fit(None, True)
+        return Digest(
+            latest.time,
+            *flat.span(),
+            self._resource.requested(latest),
+            float(self._window()[_RUNTIME].mean()),
+            min(len(self) + self.stale, WINDOW),
+            self._cold_ooms,
+            latest.fingerprint,
+            latest.owner,
+            latest.pipeline,
+            by_input.curve,
+        )
+
+    def _window(self) -> Vector:
+        return self._table[:, self._first : self._end]
+
+    def _same_code(self, fingerprint: str | None) -> tuple[float, int]:
+        code = _code(fingerprint)
+        return code, int(np.count_nonzero(self._window()[_CODE] == code)) if fingerprint else 0
+
+    def _fit(self, code: float | None, use_inputs: bool) -> Fit:
+        if (code, use_inputs) not in self._fits:
+            table = self._window()
+            table = table if code is None else table[:, table[_CODE] == code]
+            self._fits[code, use_inputs] = Fit(Samples(*table[: _CODE + 1]), use_inputs)
+        return self._fits[code, use_inputs]
