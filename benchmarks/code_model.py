@@ -78,7 +78,8 @@ class Fold:
 
     def ours(self, model, **embeddings):
         policy = Policy(model=model)
-        policy.embeddings.update({TOKENS: self.tokens} | embeddings)
+        for encoder, vectors in ({TOKENS: self.tokens} | embeddings).items():
+            policy.embeddings[encoder].update(vectors)
         return Ours(policy, {})
 
     def play(self, sizer):

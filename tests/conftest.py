@@ -17,7 +17,13 @@ def store_path(tmp_path, monkeypatch):
     path = tmp_path / "store" / "history.db"
     monkeypatch.setenv("TRIDENT_DB", str(path))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
-    for name in ("TRIDENT_MODE", "KUBERNETES_SERVICE_HOST", "CUDA_VISIBLE_DEVICES"):
+    for name in (
+        "TRIDENT_MODE",
+        "TRIDENT_RISK",
+        "TRIDENT_STORE_SOURCE",
+        "KUBERNETES_SERVICE_HOST",
+        "CUDA_VISIBLE_DEVICES",
+    ):
         monkeypatch.delenv(name, raising=False)
     errors._warned.clear()
     yield path

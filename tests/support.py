@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 
 from trident_flows.advisor.advisor import Advisor
 from trident_flows.history.location import locate
-from trident_flows.model.records import Attempt, Status
+from trident_flows.model.records import Attempt, Source, Status
 
 MIB = 2**20
 GIB = 2**30
@@ -99,3 +100,37 @@ def attempt(peak_mib=100, status=Status.SUCCEEDED, **fields):
         "peak_memory_bytes": peak_mib and int(peak_mib * MIB),
     }
     return Attempt(status=status, **(defaults | fields))
+
+
+def store(entries):
+    with Advisor(locate()) as advisor:
+        advisor.store.write(list(entries))
+
+
+STYLES = {"streaming": (60, 0.02), "whole": (150, 12.0), "tables": (300, 3.0)}
+BODIES = {
+    "streaming": "with open(path) as file:\n        return sum((1 for line in file if {n}))",
+    "whole": "return numpy.load(path).astype(numpy.float64).sum(axis={n})",
+    "tables": "return pandas.read_csv(path).groupby('c{n}').agg('mean')",
+}
+
+
+def fleet(tasks=45, runs=4, gpu=False):
+    """Sources and attempts of tasks born one after another, whose style of code sets the peak."""
+    rng, entries = random.Random(0), []
+    for number in range(tasks):
+        style = list(STYLES)[number % 3]
+        code = f"def job_{number}(path):\n    {BODIES[style].format(n=number)}"
+        entries.append(Source(f"code-{number}", code))
+        for _ in range(runs):
+            size = rng.randint(10, 200)
+            peak = (STYLES[style][0] + STYLES[style][1] * size) * rng.gauss(1, 0.02)
+            fields = {"declared_memory_bytes": 8 * GIB, "owner": f"team-{number % 2}"}
+            if gpu and style != "streaming":
+                fields |= {"declared_gpus": 1, "declared_gpu_memory_bytes": 16 * GIB}
+                fields["peak_gpu_memory_bytes"] = int(3 * peak * MIB)
+            name, fingerprint = f"{style}-{number}", f"code-{number}"
+            entries.append(
+                attempt(peak, task=name, fingerprint=fingerprint, input_bytes=size * MIB, **fields)
+            )
+    return entries

@@ -2,10 +2,10 @@ import gzip
 
 import pytest
 from support import GIB, history, trident, trident_json
-from trident_flows.history.importers.trident_csv import read_attempts
 
+from trident_flows.history.importers.reader import read_jobs
 from trident_flows.model.errors import InputFileError
-from trident_flows.profiling.fingerprint import fingerprint_text
+from trident_flows.profiling.fingerprint import source_from_text
 
 HEADER = "task,submit,end,peak_memory_bytes"
 CLEAN = f"{HEADER},runtime_s\ncaf\u00e9,1715601600,1715601660,1234567,1.5\n"
@@ -13,7 +13,7 @@ CLEAN = f"{HEADER},runtime_s\ncaf\u00e9,1715601600,1715601660,1234567,1.5\n"
 
 def read(folder, content):
     (folder / "in.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(read_attempts(folder / "in.csv", fingerprint_text))
+    return [job.attempt for job in read_jobs(folder / "in.csv", source_from_text)]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_every_column(tmp_path):
     assert (first.run_id, first.cpu_seconds, first.fingerprint) == ("7", 75, "abc")
     assert (first.declared_memory_bytes, first.declared_cpus, first.input_bytes) == (GIB, 4, 9)
     assert (second.status, second.runtime_s, second.peak_memory_bytes) == ("oom", 60, None)
-    assert second.fingerprint == fingerprint_text("x=1\ny=2")
+    assert second.fingerprint == source_from_text("x=1\ny=2").fingerprint
 
 
 @pytest.mark.parametrize(

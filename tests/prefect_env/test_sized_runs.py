@@ -8,7 +8,7 @@ import time
 import pytest
 from flows import artifact_of, at_once, eater, run
 from prefect import task
-from support import GIB, MIB, attempt, history, run_script, summary
+from support import GIB, MIB, attempt, history, run_script, summary, trident_json
 
 from prefect_blocks import TridentTaskRunner
 from trident_flows import (
@@ -258,8 +258,54 @@ def test_with_no_store_and_no_solver_the_flow_runs_as_declared(store_path, monke
 
 
 @pytest.mark.parametrize(
-    "options", [{"memory": "4g"}, {"cpus": 0}, {"limits": "none"}, {"gpus": "all"}, {"mode": "on"}]
+    "options",
+    [
+        {"memory": "4g"},
+        {"cpus": 0},
+        {"limits": "none"},
+        {"gpus": "all"},
+        {"mode": "on"},
+        {"risk": 3},
+    ],
 )
 def test_a_wrong_setting_fails_at_once(options):
     with pytest.raises(SettingError, match=next(iter(options))):
         TridentTaskRunner(**options)
+
+
+def test_a_new_task_borrows_and_recovers_if_that_was_too_little(client):
+    for name in "abcdefgh":
+        seed(name, 150, declared_memory_bytes=2 * GIB)
+    small, large = eater("small", memory="2Gi"), eater("large", memory="2Gi")
+    assert run(lambda: small.submit(10).result()).memory_bytes < GIB
+    assert "other tasks" in artifact_of(client, history("small")[0].run_id)
+    run(lambda: large.submit(1100, 1).result(), limits="match")
+    assert (history("large")[0].status, history("large")[-1].status) == ("oom", "succeeded")
+    careful = run(lambda: eater("careful", memory="2Gi").submit(1).result(), risk=0.001)
+    assert careful.memory_bytes == 2 * GIB
+
+
+def test_the_runner_grants_what_the_command_recommends():
+    eat = eater(memory="1Gi")
+    run(lambda: eat.map([10, 40, 80, 120]).result())
+    advised = trident_json("recommend", "eat", "--input-bytes", "60Mi")["memory_bytes"]
+    assert run(lambda: eat.submit(60).result()).memory_bytes == advised < 400 * MIB
+
+
+def test_gpu_memory_is_sized_and_a_full_device_is_retried_with_more():
+    """The device and its error are fakes."""
+
+    @task
+    @trident_task(gpus=0.25, gpu_memory="8Gi")
+    def infer():
+        if current_grant().gpu_memory_bytes < 2 * GIB:
+            raise type("OutOfMemoryError", (RuntimeError,), {})
+        return current_grant()
+
+    seed("infer", 90, declared_gpus=0.25, peak_gpu_memory_bytes=GIB)
+    grant = run(lambda: infer.submit().result(), gpus=1)
+    first, second = history()[5:]
+    assert first.status == "oom"
+    assert GIB < first.granted_gpu_memory_bytes < 1.2 * GIB
+    assert second.granted_gpu_memory_bytes == grant.gpu_memory_bytes > 2 * GIB
+    assert second.granted_memory_bytes == first.granted_memory_bytes

@@ -84,7 +84,7 @@ class Advisor:
         policy = Policy(resolve_risk(risk), self.briefing.model)
         evidence.tell(policy)
         self.briefing.tell_of_code(policy, launch)
-        if policy.would_borrow(launch.declared):
+        if policy.would_borrow(launch):
             self.check_drift()
             self.briefing.tell_of_others(policy)
         return Summary(launch.declared, latest, evidence, policy.recommend(launch, Bounds()))

@@ -144,7 +144,7 @@ class RunAdvisor:
             if source and source.text:
                 policy.read_code(source.fingerprint, source.text)
             self._ask(lambda advisor: advisor.briefing.tell_of_code(policy, launch))
-        if not self._knows_others and policy.would_borrow(launch.declared):
+        if not self._knows_others and policy.would_borrow(launch):
             self._knows_others = True
             self._ask(meet_others)
         return policy

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from trident_flows.advisor.advisor import Advisor, UnknownTaskError
 from trident_flows.cli.output import ExportFormat, Format, print_one, say, writing
-from trident_flows.history.importers.native import EXPORTED, escape, export_row
+from trident_flows.history.importers.native import EXPORTED, export_row
 from trident_flows.history.importers.reader import read_jobs
 from trident_flows.model.records import Attempt, Source, Status
 from trident_flows.profiling.fingerprint import source_from_text
@@ -59,7 +59,7 @@ def export(
     name = path.name.lower().removesuffix(".gz") if path else ""
     form = form or next((f for f in ExportFormat if name.endswith(f".{f}")), ExportFormat.CSV)
     with writing(path, never=advisor.store.location.address) as file:
-        count = _write(_rows(advisor, task), file, form)
+        count = write_rows(_rows(advisor, task), file, form)
     if path:
         print(f"Wrote {count} attempt(s) to {path}.", file=sys.stderr)
 
@@ -69,11 +69,10 @@ def _rows(advisor: Advisor, task: str | None) -> Iterator[dict[str, Any]]:
     texts = advisor.store.learnt.sources(advisor.store.fingerprints(task))
     for attempt in advisor.store.attempts(task):
         if attempt.status is not Status.RUNNING:
-            row = export_row(attempt, texts.pop(attempt.fingerprint or "", None))
-            yield {key: escape(value) for key, value in row.items()}
+            yield export_row(attempt, texts.pop(attempt.fingerprint or "", None))
 
 
-def _write(rows: Iterator[dict[str, Any]], file: TextIO, form: ExportFormat) -> int:
+def write_rows(rows: Iterator[dict[str, Any]], file: TextIO, form: ExportFormat) -> int:
     count, table = 0, csv.DictWriter(file, EXPORTED)
     if form is ExportFormat.CSV:
         table.writeheader()

@@ -29,6 +29,7 @@ _NAMED = re.compile(r"""(?<![\w-])(?:(--[\w-]{2,60})[ \t]+|([\w-]{2,60})["']?[ \
 _VALUE = re.compile(rf"""{_QUOTED}|(?:(?:Bearer|Basic|Token) )?[^\s"';&]+""")
 _AFTER_PREFIX = re.compile(
     r"(://[^\s:/@]{0,200}:)[^\s]{1,500}(?=@)"
+    r"|(\A:)[^\s@/]{1,500}(?=@)"  # What follows the user in a URL made of parts.
     r"|(\b(?:Bearer|Basic) )[\w.~+/=-]{8,}"
     r"|(hooks\.slack\.com/|/api/webhooks/)[\w/-]+"
     rf"|(\b(?i:password|identified by) )(?:{_QUOTED})"

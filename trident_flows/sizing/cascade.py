@@ -12,7 +12,7 @@ from trident_flows.sizing.experts import EXPERTS
 from trident_flows.sizing.forecast import Forecast
 from trident_flows.sizing.fusion import Case
 from trident_flows.sizing.model import Model, Reader
-from trident_flows.sizing.odds import Odds, cheapest
+from trident_flows.sizing.odds import cheapest
 from trident_flows.sizing.resource import Resource
 
 # By encoder, then by fingerprint.
@@ -53,14 +53,13 @@ class Cascade:
             point,
             f"{forecast.evidence}: the expert '{EXPERTS[expert]}' predicts {format_memory(point)}",
         )
-        odds = forecast.odds
         if reader := self._reader(decision, launch, resource):
             case = Case.of(forecast, launch, expert, resource.declared(launch.declared))
-            odds = self._fuse(decision, forecast, case, launch, reader, resource)
+            forecast = self._fuse(decision, forecast, case, launch, reader, resource)
         decision.predicted = decision.size
         for note in forecast.notes:
             decision.step("odds", None, note)
-        choice, chance = cheapest(odds, forecast.terms, forecast.usual_bytes)
+        choice, chance = cheapest(forecast.odds, forecast.terms, forecast.usual_bytes)
         size = round(math.exp(choice))
         if size == resource.declared(launch.declared):
             text = (
@@ -90,7 +89,7 @@ class Cascade:
         launch: Launch,
         reader: Reader,
         resource: Resource,
-    ) -> Odds:
+    ) -> Forecast:
         fusion = reader.fusions[resource]
         if case.is_same_code:
             skips = fusion.bypasses(case)
@@ -99,7 +98,7 @@ class Cascade:
             decision.step("gate", None, f"{confidence}, so {verdict}")
             if skips:
                 decision.route = "bypass"
-                return forecast.odds
+                return forecast
         embedding = self.embeddings.get(reader.encoder, {}).get(launch.fingerprint or "")
         code = math.exp(predict(fusion.head, reader.features.row(launch, embedding)))
         weight, fused, trusted = fusion.fuse(case, code)
@@ -112,4 +111,4 @@ class Cascade:
         if trusted != fused:
             text = f"held near the history of this code, at {format_memory(trusted)}"
             decision.step("trust region", trusted, text)
-        return fusion.odds(forecast, weight, code, math.log(trusted / case.history_bytes))
+        return fusion.revise(forecast, weight, code, trusted)

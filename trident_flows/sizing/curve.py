@@ -38,16 +38,16 @@ def fit_curve(inputs: Vector, peaks: Vector) -> Curve | None:
     if len(inputs) < 3 or inputs.max() < 1.1 * inputs.min() + 1:
         return None
     best, error = _fit(inputs, peaks, 1.0)
-    variance = _variance(np.log(peaks))
+    total = variance(np.log(peaks))
     # No other shape rescues a line that explains next to nothing.
     if (
-        error < 0.9 * variance
+        error < 0.9 * total
         and 1 + np.count_nonzero(np.diff(np.sort(inputs))) >= MIN_SIZES_FOR_CURVE
     ):
         other, other_error = min((_fit(inputs, peaks, p) for p in POWERS), key=lambda f: f[1])
         if other_error < error / 2:
             best, error = other, other_error
-    if best.rise <= 0 or error > (1 - MIN_EXPLAINED) * variance:
+    if best.rise <= 0 or error > (1 - MIN_EXPLAINED) * total:
         return None
     return best
 
@@ -62,9 +62,9 @@ def _fit(inputs: Vector, peaks: Vector, power: float) -> tuple[Curve, float]:
     spread = weights * (shares - mean_share)
     rise = max(0.0, float(spread @ (peaks - mean_peak) / (spread @ (shares - mean_share))))
     base = max(float(mean_peak - rise * mean_share), 0.01 * float(peaks.min()))
-    return Curve(base, rise, power, largest), _variance(np.log(peaks / (base + rise * shares)))
+    return Curve(base, rise, power, largest), variance(np.log(peaks / (base + rise * shares)))
 
 
-def _variance(values: Vector) -> float:
+def variance(values: Vector) -> float:
     centred = values - values.sum() / len(values)
     return float(centred @ centred) / len(values)

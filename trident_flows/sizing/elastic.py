@@ -4,35 +4,54 @@ Its peak is no need, and a margin on top of it would grow for ever. It looks jus
 grows by itself, until its grant is held still: then only one of the two goes on growing.
 """
 
+import math
+from itertools import pairwise
+from statistics import median
+
 import numpy as np
 
 from trident_flows.sizing.curve import Vector
 
 # A peak between these multiples of its grant has filled it.
 FILLED = (0.6, 1.5)
-# The grant must have risen this often, by 2% or more each time, with the peak following.
-RISES = 2
+# It is suspected once the grant has risen by this much, in two steps or more, and the peak too.
+RISE = 0.05
+# The rises that led to a hold of this many runs may have left the window.
+LONG_HOLD = 500
+MOST_STEPS = 20
+# A task that ran out of memory while held has a real need, and is not held for this many runs.
+RESPITE = 20
 
 
-def held_grant(peaks: Vector, grants: Vector, is_whole_window: bool) -> float | None:
-    """The grant to hold a task at, given successes on like inputs since its last OOM."""
+def held_grant(peaks: Vector, grants: Vector, was_ours: bool) -> float | None:
+    """The grant to hold a task at, given its successes on like inputs since its last OOM."""
     shares = peaks / grants
     unfilled = np.flatnonzero(~((shares >= FILLED[0]) & (shares <= FILLED[1])))
     if len(unfilled):
         peaks, grants = peaks[unfilled[-1] + 1 :], grants[unfilled[-1] + 1 :]
-    if len(grants) <= RISES:
+    # Where each stretch of one grant starts, latest first.
+    starts = [0, *(np.flatnonzero(grants[1:] != grants[:-1]) + 1).tolist()][: -MOST_STEPS - 1 : -1]
+    if len(grants) < 3:
         return None
-    changes = np.flatnonzero(grants[1:] != grants[:-1]) + 1
-    if not len(changes):  # The rises that led to a hold may have left the window.
-        return float(grants[-1]) if is_whole_window and not len(unfilled) else None
-    if len(changes) < RISES:
-        return None
-    rises = changes[-RISES:]
-    grant_growth, peak_growth = (np.log(v[rises] / v[rises - 1]) for v in (grants, peaks))
-    follows = (peak_growth > grant_growth / 2) & (peak_growth < 2 * grant_growth)
-    if grant_growth.min() < 0.02 or not follows.all():
-        return None
-    held = len(peaks) - 1 - rises[-1]
-    if held and np.log(peaks[-1] / peaks[rises[-1]]) > held * peak_growth.min() / 2:
-        return None
-    return float(grants[-1])
+    latest = peaks[starts[0] :]
+    by_itself = _growth(latest)
+    if was_ours and len(latest) >= LONG_HOLD:
+        return float(grants[-1]) if by_itself < RISE / 3 else None
+    for steps, (end, start) in enumerate(pairwise(starts), start=1):
+        # The last peak of a stretch is left out: it raised the grant by being high.
+        by_itself += _growth(peaks[start : end - 1])
+        rise = math.log(grants[-1] / grants[start])
+        if rise >= RISE and steps >= 2:
+            followed = math.log(_middle(latest) / _middle(peaks[start:end])) > rise / 2
+            return float(grants[-1]) if followed and by_itself < rise / 4 else None
+    return None
+
+
+def _middle(values: Vector) -> float:
+    return float(median(values[:: -(-len(values) // 50)].tolist()))
+
+
+def _growth(peaks: Vector) -> float:
+    """From the first third to the last, as a logarithm."""
+    third = -(-len(peaks) // 3)
+    return math.log(_middle(peaks[-third:]) / _middle(peaks[:third])) if len(peaks) > 1 else 0.0

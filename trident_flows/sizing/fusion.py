@@ -1,7 +1,7 @@
 """When to ask the code model, and how far to believe it: the gate, the weight, the trust region."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,7 +10,8 @@ import numpy as np
 from trident_flows.model.records import Launch
 from trident_flows.sizing.curve import Vector
 from trident_flows.sizing.forecast import Forecast, Level
-from trident_flows.sizing.odds import Odds, Part, Points, scaled
+from trident_flows.sizing.odds import Part, Points, scaled
+from trident_flows.sizing.own_history import MIN_MARGIN
 from trident_flows.sizing.trees import Trees
 
 # With history of the same code, the result stays this close to it, as a share of the request.
@@ -86,14 +87,15 @@ class Fusion:
         trusted = min(max(fused, case.history_bytes - radius), case.history_bytes + radius)
         return weight, fused, trusted
 
-    def odds(self, forecast: Forecast, weight: float, code_bytes: float, shift: float) -> Odds:
-        """`shift` is the logarithm of the fused peak over history's."""
-        if forecast.level.is_own:  # No model talks a size down below peaks that were measured.
-            return scaled(forecast.odds, shift=max(0.0, shift))
+    def revise(self, forecast: Forecast, weight: float, code: float, fused: float) -> Forecast:
+        """The odds, given the code model. It talks no size down below peaks that were measured."""
+        if forecast.level.is_own:
+            least = max(forecast.terms.least, math.log(fused) + MIN_MARGIN)
+            return replace(forecast, terms=forecast.terms._replace(least=least))
         # The errors on record are not the worst there can be, so history keeps a say.
         weight = min(weight, 0.9)
-        modelled = Part(weight, math.log(code_bytes), points=self._error_points)
-        return [modelled, *scaled(forecast.odds, 1 - weight)]
+        modelled = Part(weight, math.log(code), points=self._error_points)
+        return replace(forecast, odds=[modelled, *scaled(forecast.odds, 1 - weight)])
 
     @cached_property
     def _error_points(self) -> Points:

@@ -20,7 +20,7 @@ class Points:
     """Weighted sizes, each of which a peak may pass by an exponential amount with mean `blur`."""
 
     def __init__(self, sizes: Vector, weights: Vector, blur: float) -> None:
-        order = np.argsort(sizes, kind="stable")
+        order = np.argsort(sizes)
         self._sizes, self._blur = sizes[order], blur
         weights = weights[order] / weights.sum()
         self._above = np.concatenate([np.cumsum(weights[::-1])[::-1], [0.0]])
@@ -45,8 +45,8 @@ class Part(NamedTuple):
 Odds = Sequence[Part]
 
 
-def scaled(odds: Odds, factor: float = 1.0, shift: float = 0.0) -> list[Part]:
-    return [Part(p.weight * factor, p.at + shift, p.blur, p.points) for p in odds]
+def scaled(odds: Odds, factor: float) -> list[Part]:
+    return [Part(p.weight * factor, p.at, p.blur, p.points) for p in odds]
 
 
 def chance_above(odds: Odds, sizes: Vector) -> Vector:

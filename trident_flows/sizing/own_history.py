@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,10 +19,9 @@ HALF_LIFE_RUNS = 100
 STEP, STEP_SHARE = 0.02, 0.5
 LEAP, LEAP_SHARE, LEAP_BLUR = 0.25, 0.1, 0.6
 PRIOR_RECORDS = 2.5
+SETTLED_AFTER, LATELY = 10, 40
 # The first of many jobs to finish are the small ones, so those still running discount them.
 RUNNING_DISCOUNT = 0.3
-# An edit sets a record less often the more versions of the code the peaks span.
-EDIT_SHARE, EDIT_BLUR = 0.4, 0.25
 # Per doubling of the input beyond the largest seen.
 EXTRAPOLATION_BLUR, MAX_EXTRAPOLATION_BLUR = 0.3, 0.3
 
@@ -32,6 +32,13 @@ MIN_MARGIN, MIN_MARGIN_BYTES = 0.03, 8 * MIB
 # no size is that sure so early, and they are few.
 PRICE = 2.0
 EARLY_RUNS = 8
+
+
+class Edits(NamedTuple):
+    """How often a task's first edit raises its peak, and by how much on average, as a logarithm."""
+
+    chance: float = 0.2
+    blur: float = 0.25
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,7 @@ class Situation:
     risk: float
     # How many of the samples are from its code; `None` if the code has not changed.
     since_edit: int | None
+    edits: Edits
 
 
 class Fit:
@@ -77,21 +85,22 @@ class Fit:
         self._ratios = samples.peaks / levels
         logs = np.log(peaks / levels)
         self._top, self._recent_top = float(logs.max()), float(logs[-RECENT:].max())
-        self._middle = float(np.sort(logs)[self.count // 2])
-        self._spread = min(1.0, self._top - self._middle)
+        middle = float(np.partition(logs, self.count // 2)[self.count // 2])
+        self._spread = min(1.0, self._top - middle)
         self._logs = logs
         self._points: Points | None = None
         self._opinions: dict[float | None, Opinions] = {}
-
-    def span(self) -> tuple[float, float]:
-        """The median and the highest sample, as multiples of the level."""
-        return math.exp(self._middle), math.exp(self._top)
 
     def level(self, input_bytes: int | None) -> float:
         if self.curve is None or input_bytes is None:
             return 1.0
         # Below the smallest input seen, the curve may have flattened out.
         return max(self.curve.at(input_bytes), self._lowest / math.exp(self._top))
+
+    def covering(self, input_bytes: int | None) -> float:
+        """The peak that no sample would pass at this input size."""
+        size = self.curve.largest if self.curve and input_bytes is None else input_bytes
+        return self.level(None if size is None else int(size)) * math.exp(self._top)
 
     def opinions(self, code: float | None, input_bytes: int | None) -> Opinions:
         """From the samples of one version of the code, or from all."""
@@ -114,18 +123,20 @@ class Fit:
         top = level + self._top
         chance = 1 / (1 + self.count / (1 + RUNNING_DISCOUNT * job.running / self.count))
         step, leap = min(0.9, self._step_share * chance), min(0.5, self._leap_share * chance)
+        step = max(step, self._record_rate)
         if self._leap_share > 3 * LEAP_SHARE or self._step_share > 3 * STEP_SHARE:
             notes.append("its peaks have set records more often than chance, which widens the odds")
         edit = 0.0
         if job.since_edit is not None:
-            edit = EDIT_SHARE / (self._versions + 1) / (1 + 3 * job.since_edit)
+            # Less often, the more versions of the code the peaks already span.
+            edit = min(0.5, 2 * job.edits.chance / (self._versions + 1) / (1 + 3 * job.since_edit))
             notes.append("the code has changed, which widens the odds")
         rest = 1 - edit - leap
         odds = [
             Part(rest * (1 - step), level, points=points),
-            Part(rest * step, top, STEP + 0.4 * self._spread + blur),
+            Part(rest * step, top, self._step_blur + blur),
             Part(leap, top, LEAP_BLUR),
-            Part(edit, top, EDIT_BLUR),
+            Part(edit, top, job.edits.blur),
         ]
         # Seen once in fewer than 3 / risk runs, a peak may well be more common than the risk.
         covered = top if self.count * job.risk < 3 else level + self._recent_top
@@ -150,6 +161,12 @@ class Fit:
         expected = float((1 / (known[had_history] + 1)).sum()) + PRIOR_RECORDS
         self._step_share = (np.count_nonzero(errors > STEP) + PRIOR_RECORDS * STEP_SHARE) / expected
         self._leap_share = (np.count_nonzero(errors > LEAP) + PRIOR_RECORDS * LEAP_SHARE) / expected
+        # Records that keep coming, as on a task that grows, do not thin out as chance's do.
+        lately = errors[known[had_history] >= SETTLED_AFTER][-LATELY:]
+        records = lately[lately > STEP / 2]
+        self._record_rate = max(0, len(records) - 1) / LATELY
+        guess = STEP + 0.4 * self._spread
+        self._step_blur = (guess / 2 + float(records.sum())) / (0.5 + len(records))
         self._points = Points(logs, weights, 0.01 + 0.1 * self._spread / math.sqrt(self.count))
         return self._points
 

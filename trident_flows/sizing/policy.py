@@ -13,7 +13,8 @@ from trident_flows.model.records import (
     Recommendation,
 )
 from trident_flows.model.units import format_memory, round_up_mib
-from trident_flows.sizing.borrowing import MIN_TASKS, MOST_TASKS, Digest, Lenders
+from trident_flows.sizing.book import Book
+from trident_flows.sizing.borrowing import MIN_TASKS, Digest
 from trident_flows.sizing.cascade import Cascade, Decision
 from trident_flows.sizing.cpu import recommend_cpus
 from trident_flows.sizing.curve import Vector
@@ -21,7 +22,7 @@ from trident_flows.sizing.model import Model
 from trident_flows.sizing.ooms import RETRY_GROWTH
 from trident_flows.sizing.resource import MIN_BYTES, Resource
 from trident_flows.sizing.tokens import TOKENS, token_vector
-from trident_flows.sizing.track import MIN_SAMPLES, Track
+from trident_flows.sizing.track import MIN_SAMPLES
 
 
 class Policy:
@@ -32,7 +33,7 @@ class Policy:
         # By encoder, then by fingerprint.
         self.embeddings: dict[str, dict[str, Vector]] = defaultdict(dict)
         self._cascade = Cascade(self.model, self.embeddings, risk)
-        self._books = {resource: _Book(resource) for resource in Resource}
+        self._books = {resource: Book(resource, self.embeddings[TOKENS]) for resource in Resource}
 
     def observe(self, attempt: Attempt) -> None:
         """Take in a finished attempt. A task's attempts come in the order of their ends."""
@@ -57,10 +58,11 @@ class Policy:
         for resource, digest in digests.items():
             self._books[resource].lend(task, digest)
 
-    def would_borrow(self, declared: Declaration) -> bool:
+    def would_borrow(self, launch: Launch) -> bool:
         """Whether other tasks have a bearing on this one's size."""
-        tracks = (self._books[r].track(declared.task) for r in _resources(declared))
-        return any(len(track) < MIN_SAMPLES for track in tracks)
+        resources = list(Resource) if launch.declared.gpus else [Resource.MEMORY]
+        tracks = (self._books[resource].track(launch.declared.task) for resource in resources)
+        return any(len(t) < MIN_SAMPLES or t.is_newly_edited(launch.fingerprint) for t in tracks)
 
     def recommend(self, launch: Launch, bounds: Bounds) -> Recommendation:
         declared = launch.declared
@@ -143,72 +145,23 @@ class Policy:
     ) -> None:
         book, declared = self._books[resource], resource.declared(launch.declared)
         track, guess = book.track(launch.declared.task), declared or default
-        others = book.others(launch.declared.task)
+        others, risk = book.others(launch.declared.task), self._cascade.risk
+        preamble = list(decision.steps)
         if len(track):
-            forecast = track.forecast(launch, self._cascade.risk)
-            self._cascade.run(decision, forecast, launch, resource)
+            edits = book.lenders().edits() if track.is_newly_edited(launch.fingerprint) else None
+            self._cascade.run(decision, track.forecast(launch, risk, edits), launch, resource)
         elif others and guess:
-            lenders = book.lenders(self.embeddings[TOKENS])
-            forecast = lenders.forecast(launch, declared, guess, self._cascade.risk)
+            tokens = self.embeddings[TOKENS].get(launch.fingerprint or "")
+            forecast = book.lenders().forecast(launch, tokens, declared, guess, risk)
             self._cascade.run(decision, forecast, launch, resource)
         is_thin = len(track) < MIN_SAMPLES and others < MIN_TASKS
-        if is_thin and (decision.size <= guess or not len(track)):
+        # Thin evidence of its own may raise a task's size, but not lower it.
+        if not decision.forecast or (is_thin and (decision.size <= guess or not len(track))):
             decision.basis, decision.route = "declared" if declared else "default", "declared"
-            del decision.steps[next((i for i, s in enumerate(decision.steps) if s.size), 99) :]
-            stands = (
-                f"the {decision.basis} {format_memory(guess)} stands" if guess else "none is set"
-            )
-            text = f"not enough data ({len(track)} of {MIN_SAMPLES} samples), so {stands}"
-            decision.step("request", guess, text)
-        elif not decision.steps[-1:]:
-            decision.step("request", 0, "it has no history and no declared size, so none is set")
-
-
-class _Book:
-    """Every task's track in one resource, and the digests that new tasks borrow from."""
-
-    def __init__(self, resource: Resource) -> None:
-        self._resource = resource
-        self._empty = Track(resource)
-        self._tracks: dict[str, Track] = {}
-        # The latest to run comes last. `None` stands for a digest that is out of date.
-        self._digests: dict[str, Digest | None] = {}
-        self._lenders: Lenders | None = None
-
-    def track(self, task: str) -> Track:
-        return self._tracks.get(task, self._empty)
-
-    def add(self, attempt: Attempt) -> None:
-        if attempt.task not in self._tracks:
-            self._tracks[attempt.task] = Track(self._resource)
-        self._tracks[attempt.task].add(attempt)
-        self._changed(attempt.task, None)
-
-    def forget_before(self, task: str, time: float) -> None:
-        if task in self._tracks:
-            self._tracks[task].forget_before(time)
-            self._changed(task, None)
-
-    def lend(self, task: str, digest: Digest) -> None:
-        if not self.track(task):
-            self._changed(task, digest)
-
-    def others(self, task: str) -> int:
-        return len(self._digests) - (task in self._digests)
-
-    def lenders(self, vectors: Mapping[str, Vector]) -> Lenders:
-        if self._lenders is None:
-            for task, digest in self._digests.items():
-                self._digests[task] = digest or self._tracks[task].digest()
-            self._lenders = Lenders({t: d for t, d in self._digests.items() if d}, vectors)
-        return self._lenders
-
-    def _changed(self, task: str, digest: Digest | None) -> None:
-        if digest or self.track(task):
-            self._digests.pop(task, None)
-            self._digests[task], self._lenders = digest, None
-            if len(self._digests) > 2 * MOST_TASKS:
-                del self._digests[next(iter(self._digests))]
+            decision.steps = preamble
+            stands = f"the {decision.basis} {format_memory(guess)} stands"
+            text = f"not enough data ({len(track)} of {MIN_SAMPLES} samples), so "
+            decision.step("request", guess, text + (stands if guess else "none is reserved"))
 
 
 def ceiling_of(declared: Declaration, bounds: Bounds) -> int | None:
@@ -221,7 +174,3 @@ def _ceiling(declared: Declaration, resource: Resource, bounds: Bounds) -> tuple
         return size or None, "the memory of its devices"
     ceiling = ceiling_of(declared, bounds)
     return ceiling, "max_memory" if ceiling == declared.max_memory_bytes else "the budget"
-
-
-def _resources(declared: Declaration) -> list[Resource]:
-    return list(Resource) if declared.gpus else [Resource.MEMORY]

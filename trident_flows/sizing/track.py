@@ -9,14 +9,15 @@ from trident_flows.model.records import Attempt, Launch, Status
 from trident_flows.sizing.borrowing import Digest
 from trident_flows.sizing.cpu import cores_in_use
 from trident_flows.sizing.curve import Vector
-from trident_flows.sizing.elastic import FILLED, held_grant
+from trident_flows.sizing.elastic import FILLED, RESPITE, held_grant
 from trident_flows.sizing.forecast import Forecast, Level
 from trident_flows.sizing.ooms import Oom, Ooms
-from trident_flows.sizing.own_history import Fit, Samples, Situation
-from trident_flows.sizing.resource import Resource
+from trident_flows.sizing.own_history import LEAP, Edits, Fit, Samples, Situation
+from trident_flows.sizing.resource import MIN_BYTES, Resource
 
 WINDOW = 1000
 MIN_SAMPLES = 3
+FEW_VERSIONS = 5
 
 # The rows of a track's table. The first six are the fields of `Samples`.
 _ROWS = _STARTED, _ENDED, _PEAK, _INPUT, _BASELINE, _CODE, _GRANT, _RUNTIME, _CORES = range(9)
@@ -35,9 +36,10 @@ class Track:
         self._resource = resource
         self._table = np.empty((len(_ROWS), 4))
         self._first = self._end = 0
-        self._fits: dict[tuple[float | None, bool], Fit] = {}
+        self._fits: dict[tuple[float | None, bool, bool], Fit] = {}
         self._ooms = Ooms(resource)
         self._last_oom = -math.inf
+        self._respite = 0
         self._latest: Attempt | None = None
         self._first_success = math.inf
         self._cold_ooms = 0
@@ -54,6 +56,8 @@ class Track:
         if resource.ran_out(attempt):
             self._ooms.add(attempt)
             self._last_oom = attempt.time
+            if self._latest and resource.granted(attempt) == resource.granted(self._latest):
+                self._respite = RESPITE
             was_lowered = (resource.granted(attempt) or math.inf) < (
                 resource.requested(attempt) or 0
             )
@@ -86,6 +90,7 @@ class Track:
         self._first = max(self._first, self._end - WINDOW)
         self._first_success = min(self._first_success, attempt.time)
         self._latest = attempt
+        self._respite = max(0, self._respite - 1)
         self._fits.clear()
         self._ooms.forget_before(
             self._table[_ENDED, self._first] if len(self) == WINDOW else -math.inf
@@ -99,13 +104,22 @@ class Track:
         self._ooms.forget_before(time)
         self._fits.clear()
 
-    def forecast(self, launch: Launch, risk: float) -> Forecast:
-        """The track must not be empty."""
+    def is_newly_edited(self, fingerprint: str | None) -> bool:
+        """Code that changes at every run has its own record of edits, and is not meant here."""
+        if not fingerprint or self._same_code(fingerprint)[1]:
+            return False
+        codes = self._window()[_CODE]
+        return 0 < len(set(codes[codes >= 0].tolist())) <= FEW_VERSIONS
+
+    def forecast(self, launch: Launch, risk: float, edits: Edits | None) -> Forecast:
+        """The track must not be empty. `edits` is what edits have done to other tasks."""
         code, same = self._same_code(launch.fingerprint)
-        by_code = same >= MIN_SAMPLES
-        fit = self._fit(
-            code if by_code and same < len(self) else None, launch.input_bytes is not None
-        )
+        # Once new code has leapt past the old, the old has nothing more to tell.
+        by_code = same >= MIN_SAMPLES or (self._edit_effect(code, same) or 0) > LEAP
+        by_input = launch.input_bytes is not None
+        fit = self._fit(code if by_code and same < len(self) else None, by_input)
+        # Too few peaks for a curve of their own still follow the task's.
+        guide = fit if same >= MIN_SAMPLES else self._fit(None, by_input)
         others = self._window()[_CODE]
         has_changed = not by_code and code != _NO_CODE and ((others != code) & (others >= 0)).any()
         job = Situation(
@@ -114,6 +128,7 @@ class Track:
             launch.running,
             risk,
             same if has_changed else None,
+            edits or Edits(),
         )
         odds, terms, usual, notes = fit.odds(job)
         if same == fit.count:
@@ -125,7 +140,7 @@ class Track:
             Level.FINGERPRINT if same else Level.TASK,
             evidence,
             tuple(notes),
-            fit.opinions(code if same else None, launch.input_bytes),
+            guide.opinions(code if same else None, launch.input_bytes),
             odds,
             terms,
             usual,
@@ -142,15 +157,16 @@ class Track:
     def held_grant(self, launch: Launch) -> float | None:
         """The most that the task should get, if it only fills what it is given."""
         table = self._window()
-        if not (self._latest and table[_PEAK, -1] >= FILLED[0] * table[_GRANT, -1]):
+        if self._respite or not (
+            self._latest and table[_PEAK, -1] >= FILLED[0] * table[_GRANT, -1]
+        ):
             return None
         size = np.nan if launch.input_bytes is None else launch.input_bytes
         is_unlike = np.abs(table[_INPUT] - size) > 0.1 * size
         alike = ~is_unlike & (table[_CODE] == _code(launch.fingerprint))
         alike &= table[_ENDED] > self._last_oom
         was_ours = table[_GRANT, -1] != self._resource.requested(self._latest)
-        is_whole_window = len(self) == WINDOW and was_ours and bool(alike.all())
-        return held_grant(table[_PEAK, alike], table[_GRANT, alike], is_whole_window)
+        return held_grant(table[_PEAK, alike], table[_GRANT, alike], was_ours)
 
     def cores(self, fingerprint: str | None) -> Vector:
         """The cores that each success kept busy."""
@@ -162,10 +178,12 @@ class Track:
     def digest(self) -> Digest | None:
         if self._latest is None:
             return None
-        latest, flat, by_input = self._latest, self._fit(None, False), self._fit(None, True)
+        latest, fit = self._latest, self._fit(None, True)
+        peaks = np.sort(np.maximum(self._window()[_PEAK], MIN_BYTES))
         return Digest(
             latest.time,
-            *flat.span(),
+            float(peaks[len(peaks) // 2]),
+            float(peaks[-1]),
             self._resource.requested(latest),
             float(self._window()[_RUNTIME].mean()),
             min(len(self) + self.stale, WINDOW),
@@ -173,7 +191,8 @@ class Track:
             latest.fingerprint,
             latest.owner,
             latest.pipeline,
-            by_input.curve,
+            fit.curve,
+            self._edit_effect(*self._same_code(latest.fingerprint)),
         )
 
     def _window(self) -> Vector:
@@ -183,9 +202,23 @@ class Track:
         code = _code(fingerprint)
         return code, int(np.count_nonzero(self._window()[_CODE] == code)) if fingerprint else 0
 
-    def _fit(self, code: float | None, use_inputs: bool) -> Fit:
-        if (code, use_inputs) not in self._fits:
-            table = self._window()
-            table = table if code is None else table[:, table[_CODE] == code]
-            self._fits[code, use_inputs] = Fit(Samples(*table[: _CODE + 1]), use_inputs)
-        return self._fits[code, use_inputs]
+    def _edit_effect(self, code: float, same: int) -> float | None:
+        """By how much this code's peaks passed what the other versions' led one to expect."""
+        if not 0 < same < len(self):
+            return None
+        table = self._window()
+        new = table[:, table[_CODE] == code][:, :MIN_SAMPLES]
+        before = self._fit(code, True, is_excluded=True)
+        return max(
+            math.log(peak / before.covering(None if math.isnan(size) else int(size)))
+            for peak, size in zip(new[_PEAK], new[_INPUT], strict=True)
+        )
+
+    def _fit(self, code: float | None, by_input: bool, is_excluded: bool = False) -> Fit:
+        """Of all samples, of those with this `code`, or of those without it."""
+        key = (code, by_input, is_excluded)
+        if key not in self._fits:
+            table = self._window()[: _CODE + 1]
+            table = table if code is None else table[:, (table[_CODE] == code) != is_excluded]
+            self._fits[key] = Fit(Samples(*table), by_input)
+        return self._fits[key]

@@ -1,10 +1,10 @@
 """A fitted gradient-boosted model as plain numbers: stored without pickle, run without sklearn."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # A leaf's value, or [feature, threshold, tree if at most, tree if above].
-Tree = float | Sequence["Tree"]
+Tree = Any
 
 
 class Trees(NamedTuple):
@@ -13,10 +13,8 @@ class Trees(NamedTuple):
 
     def score(self, features: Sequence[float]) -> float:
         total = self.start
-        for tree in self.trees:
-            node: object = tree
-            while isinstance(node, list | tuple):
+        for node in self.trees:
+            while type(node) is list:
                 node = node[2] if features[node[0]] <= node[1] else node[3]
-            assert isinstance(node, int | float)
             total += node
         return total

@@ -36,13 +36,12 @@ _RISKY = ("=", "+", "-", "@", "'", "#")
 
 def export_row(attempt: Attempt, code: str | None) -> dict[str, Any]:
     row = {column: getattr(attempt, name) for name, column in _COLUMNS.items()} | {"code": code}
-    # A clock that was set back can leave a negative duration, which no reader takes.
-    return {
-        key: max(value, 0.0) if isinstance(value, float) else value for key, value in row.items()
-    }
+    return {column: _written(value) for column, value in row.items()}
 
 
-def escape(value: Any) -> Any:
+def _written(value: Any) -> Any:
+    if isinstance(value, float):
+        return max(value, 0.0)  # A clock that was set back can leave a negative duration.
     is_risky = isinstance(value, str) and (value[:1].isspace() or value.startswith(_RISKY))
     return f"'{value}" if is_risky else value
 
