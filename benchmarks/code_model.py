@@ -115,9 +115,7 @@ def report(plays, errors, latencies):
     print(f"\n{'The code model alone':22}{'mean log2 error':>16}{'ms to encode':>14}")
     for name, each in errors.items():
         print(f"{name:22}{statistics.fmean(each):16.2f}{latencies.get(name, 0):14.2f}")
-    print(
-        f"\n{'The cascade':36}{'MAE':>8}{'new task':>9}{'edit':>8}{'waste':>7}{'OOM':>7}{'asked':>7}"
-    )
+    print(f"\n{'The cascade':36}{'MAE':>8}{'new task':>9}{'edit':>8}  waste    OOM  asked")
     peer = Score.of(plays["KRR", ""]).wasted_gib_hours
     for (name, label), each in plays.items():
         score, first = Score.of(each), {}

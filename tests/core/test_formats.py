@@ -102,7 +102,7 @@ def test_json_lines_equal_csv(tmp_path):
     row |= {"runtime_s": 1.234, "input_bytes": None, "run": 7, "extra": {"x": []}}
     clean = f"task,submit,end,peak_memory_bytes,runtime_s,run\na,1700000000,{NOON},{GIB},1.234,7"
     expected = jobs(tmp_path, clean)
-    assert jobs(tmp_path, f"\n{json.dumps(row)}\r\n\n") == expected
+    assert jobs(tmp_path, f"Jobs of May\n\n{json.dumps(row)}\r\n\n") == expected
     assert jobs(tmp_path, json.dumps([row], indent=1)) == expected
 
 

@@ -200,7 +200,7 @@ def test_a_task_that_fills_its_grant_does_not_ratchet(share, extra, noise, decla
     grants, _ = play(
         lambda run, grant: (share * grant + extra) * rng.normal(1, noise), 2500, declared=declared
     )
-    assert grants[-1] < 1.6 * grants[0]
+    assert grants[-1] / 1.02 <= grants[600] < 1.6 * grants[0]
 
 
 @pytest.mark.parametrize(("growth", "most_ooms"), [(1.01, 0.02), (1.04, 0.02), (1.1, 0.07)])

@@ -78,4 +78,5 @@ class Learnt:
         for start in range(0, len(ordered), _BATCH):
             batch = table.c.fingerprint.in_(ordered[start : start + _BATCH])
             with self._database.reading() as connection:
-                yield from connection.execute(query.where(batch)).tuples().all()
+                rows = connection.execute(query.where(batch)).all()
+            yield from ((key, value) for key, value in rows)

@@ -166,7 +166,7 @@ class Store:
         query = sa.select(tasks.c.task, tasks.c.digest).where(tasks.c.last_ended.is_not(None))
         query = query.order_by(tasks.c.last_ended.desc(), tasks.c.task).limit(last)
         with self._database.reading() as connection:
-            return dict(connection.execute(query).tuples().all()[::-1])
+            return {row.task: row.digest for row in reversed(connection.execute(query).all())}
 
     def undigested(self, most: int) -> list[str]:
         pending = tasks.c.last_ended.is_(None) & tasks.c.unchecked_since.is_not(None)

@@ -16,8 +16,8 @@ from trident_flows.sizing.curve import Vector
 FILLED = (0.6, 1.5)
 # It is suspected once the grant has risen by this much, in two steps or more, and the peak too.
 RISE = 0.05
-# The rises that led to a hold of this many runs may have left the window.
-LONG_HOLD = 500
+# A noisy one only creeps, so a grant that has barely moved in this many runs is not raised either.
+LONG_RUN, CREEP = 300, 1.15
 MOST_STEPS = 20
 # A task that ran out of memory while held has a real need, and is not held for this many runs.
 RESPITE = 20
@@ -35,8 +35,10 @@ def held_grant(peaks: Vector, grants: Vector, was_ours: bool) -> float | None:
         return None
     latest = peaks[starts[0] :]
     by_itself = _growth(latest)
-    if was_ours and len(latest) >= LONG_HOLD:
-        return float(grants[-1]) if by_itself < RISE / 3 else None
+    if was_ours and len(grants) >= LONG_RUN and grants[-1] < CREEP * grants[-LONG_RUN]:
+        shares = peaks[-LONG_RUN:] / grants[-LONG_RUN:]
+        is_outgrown = _middle(shares[-5:]) > max(1.0, 1.02 * _middle(shares))
+        return None if is_outgrown else float(grants[-LONG_RUN:].max())
     for steps, (end, start) in enumerate(pairwise(starts), start=1):
         # The last peak of a stretch is left out: it raised the grant by being high.
         by_itself += _growth(peaks[start : end - 1])

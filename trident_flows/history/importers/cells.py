@@ -109,7 +109,9 @@ class Conventions:
             text = re.sub("[.,]", "", text)
         try:
             return self.number(text) * bare_unit_s
-        except ValueError:
+        except ValueError as error:
+            if str(error) != "is not a number":
+                raise
             raise ValueError("is not a duration such as 3m 2s or 00:03:02") from None
 
     def time(self, text: str) -> float:

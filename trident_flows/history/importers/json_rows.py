@@ -27,7 +27,8 @@ def read_json(first: str, lines: Iterator[str], number: int, layout: Layout) -> 
         if not isinstance(value, dict):
             raise RowError(line, "this is not a JSON object")
         named = {layout.column(key): item for key, item in value.items()}
-        if missing := layout.lacks(named):
+        # A job that failed may have no peak, and writers of JSON leave such keys out.
+        if missing := layout.lacks([*named, "peak_memory_bytes"]):
             raise RowError(line, f"this object lacks {', '.join(missing)}")
         yield line, {key: _cell(item) for key, item in named.items() if key in layout.known}
 

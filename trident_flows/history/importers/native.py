@@ -86,7 +86,7 @@ def _plain(cells: Cells) -> dict[str, Any]:
     # An attempt that died may never have been measured.
     if found["peak_memory_bytes"] is None and found["status"] is Status.SUCCEEDED:
         raise cells.error("peak_memory_bytes is empty")
-    runtime, busy = cells.number("runtime_s"), cells.number("cpu_percent")
+    runtime, busy = cells.get("runtime_s", cells.conventions.duration), cells.number("cpu_percent")
     runtime = found["ended"] - found["started"] if runtime is None else runtime
     return found | {
         "runtime_s": runtime,

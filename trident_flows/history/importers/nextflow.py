@@ -49,7 +49,7 @@ def _fields(cells: Cells) -> dict[str, Any] | None:
     peak, memory = cells.get("peak_rss", size), cells.get("memory", size)
     fields = {
         # A name is its process, then a tag in brackets.
-        "task": cells.text("process") or re.sub(r" \(.*\)$", "", cells.name("name")),
+        "task": cells.text("process") or re.sub(r"\s\(.*\)$", "", cells.name("name")),
         "status": _status(state, cells.number("exit"), peak, memory),
         "started": submit,
         # A worker's clock may lag behind the one that submitted.

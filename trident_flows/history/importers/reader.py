@@ -14,7 +14,7 @@ from trident_flows.history.importers.json_rows import looks_like_json, read_json
 from trident_flows.history.importers.native import NATIVE
 from trident_flows.history.importers.nextflow import NEXTFLOW
 from trident_flows.history.importers.slurm import SLURM
-from trident_flows.history.importers.table import Row, read_table
+from trident_flows.history.importers.table import HEADER_WITHIN_LINES, Row, has_header, read_table
 from trident_flows.history.importers.text import read_lines
 from trident_flows.model.errors import InputFileError
 from trident_flows.model.records import Attempt, Source
@@ -72,12 +72,13 @@ def _found(path: Path) -> Iterator[Found]:
 
 
 def _rows(path: Path) -> tuple[Dialect, Iterator[Row]]:
-    lines, top = read_lines(path), []
-    for line in lines:
-        top.append(line)
-        if looks_like_json(line):
-            return NATIVE, read_json(line, lines, len(top), NATIVE.layout)
-        if line.strip() and not line.startswith("#"):
-            break
-    layout, rows = read_table(path, chain(top, lines), [dialect.layout for dialect in DIALECTS])
+    lines = read_lines(path)
+    top = list(islice(lines, HEADER_WITHIN_LINES))
+    first_json = next((index for index, line in enumerate(top) if looks_like_json(line)), None)
+    layouts = [dialect.layout for dialect in DIALECTS]
+    # JSON is inside a cell if a header stands above it.
+    if first_json is not None and not has_header(path, top[:first_json], layouts):
+        rest = chain(top[first_json + 1 :], lines)
+        return NATIVE, read_json(top[first_json], rest, first_json + 1, NATIVE.layout)
+    layout, rows = read_table(path, chain(top, lines), layouts)
     return next(dialect for dialect in DIALECTS if dialect.layout is layout), rows

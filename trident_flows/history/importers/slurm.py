@@ -41,8 +41,8 @@ def _read(rows: Iterator[Cells]) -> Iterator[Found]:
     by_id: dict[str, _Job] = {}
     for cells in rows:
         name = cells.text("JobID") or cells.text("JobIDRaw")
-        if not name:
-            raise cells.error("JobID is empty")
+        if not name or not name[0].isdigit():
+            raise cells.error(f"JobID {name or ''!r} is not a job's number")
         # A spreadsheet may have turned step 12.0 into 12,0.
         number, *step = re.split(r"[.,](?![^\[]*\])", name, maxsplit=1)
         job = by_id.get(number)

@@ -61,6 +61,13 @@ def read_table(
     return layout, rows()
 
 
+def has_header(path: Path, top: list[str], layouts: Sequence[Layout]) -> bool:
+    try:
+        return bool(_find_header(path, top, layouts))
+    except InputFileError:
+        return False
+
+
 def _is_data(cells: list[str], header: list[str], layout: Layout) -> bool:
     filled = [cell for cell in cells if cell.strip(" \t\xa0\x1a")]
     if not filled or (len(cells) < len(header) / 2 and cells[0].startswith("#")):
