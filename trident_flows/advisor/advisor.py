@@ -72,9 +72,16 @@ class Advisor:
         return self.store.alarms(task)
 
     def summary(
-        self, task: str, input_bytes: int | None = None, risk: float | None = None
+        self,
+        task: str,
+        input_bytes: int | None = None,
+        risk: float | None = None,
+        others_to_check: Collection[str] | None = None,
     ) -> Summary:
-        """The task as it was last declared and written, and the size of its next attempt."""
+        """The task as it was last declared and written, and the size of its next attempt.
+
+        If it borrows, other tasks' digests are brought up to date first: by default, all.
+        """
         last = self.store.finished(task, last=1) or list(self.store.attempts(task, last=1))
         if not last:
             raise UnknownTaskError(self.describe_unknown(task))
@@ -85,7 +92,7 @@ class Advisor:
         evidence.tell(policy)
         self.briefing.tell_of_code(policy, launch)
         if policy.would_borrow(launch):
-            self.check_drift()
+            self.check_drift(others_to_check)
             self.briefing.tell_of_others(policy)
         return Summary(launch.declared, latest, evidence, policy.recommend(launch, Bounds()))
 

@@ -22,7 +22,9 @@ def main(tasks: list[str]) -> None:
         from trident_flows.advisor.advisor import Advisor
 
         with Advisor(location) as advisor:
-            for summary in map(advisor.summary, tasks):
+            for task in tasks:
+                # A process is waiting to exit, so it does not catch up on everyone else's tasks.
+                summary = advisor.summary(task, others_to_check=tasks)
                 if summary.used_bytes is not None:
                     used = format_memory(summary.used_bytes)
                     advised = format_memory(summary.recommendation.memory_bytes)

@@ -11,16 +11,19 @@ from trident_flows.model.records import Attempt, Bounds, Launch
 from trident_flows.model.units import MIB
 from trident_flows.sizing.curve import Vector
 
+# Some peers refit on all of a task's jobs for each new one, which takes quadratic time.
+ALL_JOBS_UP_TO, RECENT_JOBS = 5000, 1000
+
 
 def _asked(launch: Launch) -> float:
     return launch.declared.memory_bytes or Bounds.default_bytes
 
 
 class _Past:
-    """Every finished job of one task."""
+    """The finished jobs of one task."""
 
     def __init__(self) -> None:
-        self._table, self.count = np.empty((4, 8)), 0
+        self._table, self.count, self.highest = np.empty((4, 8)), 0, 0
         self.peaks = self.inputs = self.runtimes = self.ends = self._table[0, :0]
 
     def add(self, job: Attempt) -> None:
@@ -29,7 +32,9 @@ class _Past:
         known = (job.peak_memory_bytes, job.input_bytes, job.runtime_s, job.time)
         self._table[:, self.count] = [value or 0 for value in known]
         self.count += 1
-        self.peaks, self.inputs, self.runtimes, self.ends = self._table[:, : self.count]
+        self.highest = max(self.highest, job.peak_memory_bytes or 0)
+        first = self.count - RECENT_JOBS if self.count > ALL_JOBS_UP_TO else 0
+        self.peaks, self.inputs, self.runtimes, self.ends = self._table[:, first : self.count]
 
 
 class Declared:
@@ -60,7 +65,7 @@ class LatestPlusTenth(Declared):
 
 class Krr(Declared):
     def size(self, past: _Past, launch: Launch) -> float:
-        return float(past.peaks.max() * 1.15)
+        return past.highest * 1.15
 
 
 class Vpa(Declared):

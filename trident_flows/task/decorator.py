@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 from trident_flows.advisor import hosts
 from trident_flows.model.errors import SettingError
 from trident_flows.model.records import Declaration
-from trident_flows.settings import Mode, resolve_mode
+from trident_flows.settings import Mode, resolve_mode, stores_source
 from trident_flows.task.spec import TaskSpec, declare, default_name
 from trident_flows.task.wrappers import wrap
 
@@ -80,6 +80,7 @@ def trident_task(
         owner,
     )
     resolve_mode(mode, Mode.ADVISE)
+    stores_source()
     is_size = type(input_size) is int and input_size >= 0
     if not (input_size is None or callable(input_size) or is_size):
         raise SettingError(f"input_size={input_size!r} must be a function or a number of bytes")
