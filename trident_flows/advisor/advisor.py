@@ -9,11 +9,13 @@ from typing import Self
 from trident_flows.advisor import upkeep
 from trident_flows.advisor.briefing import Briefing, Evidence
 from trident_flows.history.location import Location
+from trident_flows.history.retention import Pruned
 from trident_flows.history.store import Store
 from trident_flows.model.errors import TridentError
 from trident_flows.model.records import Alarm, Attempt, Bounds, Declaration, Recommendation, Status
 from trident_flows.settings import resolve_risk
 from trident_flows.sizing.policy import Policy
+from trident_flows.sizing.track import WINDOW
 
 
 class UnknownTaskError(TridentError):
@@ -95,6 +97,11 @@ class Advisor:
             self.check_drift(others_to_check)
             self.briefing.tell_of_others(policy)
         return Summary(launch.declared, latest, evidence, policy.recommend(launch, Bounds()))
+
+    def prune(self, older_than_days: float, dry_run: bool = False) -> Pruned:
+        """No size changes. Drift is checked first, while the attempts are there to check."""
+        self.check_drift()
+        return self.store.prune(time.time() - 86400 * older_than_days, WINDOW, dry_run)
 
     def describe_unknown(self, task: str) -> str:
         close = difflib.get_close_matches(task, self.store.task_names(), n=1)

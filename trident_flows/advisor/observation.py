@@ -97,6 +97,22 @@ class Observation:
             _process.open.add(self)
 
     def finish(self, error: BaseException | None, items: int | None = None) -> None:
+        name = type(error).__name__ if error else None
+        status = Status.FAILED if error else Status.SUCCEEDED
+        if isinstance(error, MemoryError) or (name == GPU_OOM_ERROR and self.attempt.declared_gpus):
+            status = Status.OOM
+        self._end(status, name, items)
+
+    def finish_command(self, exit_code: int) -> None:
+        """The attempt was a child process. The code is negative for a signal."""
+        if exit_code < 0:
+            self._end(Status.KILLED, proc.signal_name(-exit_code))
+        elif exit_code:
+            self._end(Status.FAILED, f"exit code {exit_code}")
+        else:
+            self._end(Status.SUCCEEDED, None)
+
+    def _end(self, status: Status, error: str | None, items: int | None = None) -> None:
         if self._process is not _process:
             return  # We are a fork that has returned through its parent's call.
         with _process.lock:
@@ -104,12 +120,14 @@ class Observation:
             outside = self._watch.end() if self._watch else Sample()
             reading = self._meter.stop()
             measured = reading.fields(outside)
+            if status is not Status.SUCCEEDED and self._ran_out(measured["peak_memory_bytes"] or 0):
+                status = Status.OOM
             self._recorder.record(
                 replace(
                     self.attempt,
-                    status=self._outcome(error, measured["peak_memory_bytes"] or 0),
+                    status=status,
                     ended=time.time(),
-                    error=type(error).__name__ if error else None,
+                    error=error,
                     items=self.attempt.items if items is None else items,
                     shared_process=self._shared,
                     **measured,
@@ -118,16 +136,11 @@ class Observation:
             if not _process.open and reading.resident - reading.baseline > _LEFTOVER_BYTES:
                 return_freed_memory()
 
-    def _outcome(self, error: BaseException | None, peak: int) -> Status:
-        if error is None:
-            return Status.SUCCEEDED
-        on_gpu = type(error).__name__ == GPU_OOM_ERROR and self.attempt.declared_gpus
-        if on_gpu or isinstance(error, MemoryError):
-            return Status.OOM
-        # The kernel may have taken one of the task's children, which the task then reports.
+    def _ran_out(self, peak: int) -> bool:
+        """Whether the kernel took one of the task's children, which the task then reported."""
         limit = self.attempt.memory_limit_bytes
         kernel_killed = (self._cgroup.oom_kills() or 0) > (self._oom_kills or 0)
-        return Status.OOM if kernel_killed and limit and peak > limit / 2 else Status.FAILED
+        return bool(kernel_killed and limit and peak > limit / 2)
 
 
 @lru_cache(maxsize=1)

@@ -275,3 +275,49 @@ def embed(
 
     with _open(db) as advisor:
         learning.embed(advisor, modules or [], form)
+
+
+# Whatever follows the program's name is the program's own.
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[
+        list[str], typer.Argument(help="A program and its arguments.", show_default=False)
+    ],
+    name: Annotated[
+        str | None, typer.Option(help="By default, the script's or program's.", show_default=False)
+    ] = None,
+    memory: Annotated[
+        str | None, typer.Option(help="The request that it runs under.", show_default=False)
+    ] = None,
+    cpus: Annotated[str | None, typer.Option(help="Likewise.", show_default=False)] = None,
+    input_bytes: InputBytes = None,
+    run_id: Annotated[
+        str | None, typer.Option(help="Groups attempts into a run.", show_default=False)
+    ] = None,
+    db: Db = None,
+) -> None:
+    """Run any program, record what it used, and exit as it did."""
+    from trident_flows.history.location import locate
+    from trident_flows.settings import Mode, resolve_mode, stores_source
+    from trident_flows.task.command import find_script, run_command
+    from trident_flows.task.spec import check_name, declare
+
+    declared = declare(name or Path(find_script(command) or command[0]).name, memory, cpus)
+    stores_source()
+    store = None if resolve_mode(None, Mode.OBSERVE) is Mode.OFF else locate(db)
+    run_id = check_name(run_id, "--run-id") if run_id else None
+    raise typer.Exit(run_command(command, declared, store, _input_size(input_bytes), run_id))
+
+
+@app.command()
+def prune(
+    days: Annotated[int, typer.Option(min=0, help="Keep everything this recent.")] = 90,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count.")] = False,
+    form: Form = Format.TABLE,
+    db: Db = None,
+) -> None:
+    """Delete old history that sizing no longer reads."""
+    from trident_flows.cli import records
+
+    with _open(db) as advisor:
+        records.prune(advisor, days, dry_run, form)

@@ -1,10 +1,10 @@
-"""Commands that list stored records: history and drift."""
+"""Commands that list or delete stored records: history, drift and prune."""
 
 import sys
 from dataclasses import fields
 
 from trident_flows.advisor.advisor import Advisor, UnknownTaskError
-from trident_flows.cli.output import Column, Format, moment, number, print_rows, say
+from trident_flows.cli.output import Column, Format, moment, number, print_one, print_rows, say
 from trident_flows.model.records import Alarm, Attempt
 from trident_flows.model.units import format_memory
 
@@ -50,6 +50,17 @@ def drift(advisor: Advisor, task: str | None, form: Format) -> None:
         raise UnknownTaskError(advisor.describe_unknown(task))  # A typo must not read as calm.
     keys = [field.name for field in fields(Alarm)]
     print_rows(map(vars, advisor.alarms(task)), keys, _DRIFT_COLUMNS, form, "No drift found.")
+
+
+def prune(advisor: Advisor, days: int, dry_run: bool, form: Format) -> None:
+    gone = advisor.prune(days, dry_run)
+    if form is not Format.TABLE:
+        print_one(gone._asdict(), form)
+        return
+    say(
+        f"{'Would delete' if dry_run else 'Deleted'} {gone.attempts} attempt(s), {gone.runs} run "
+        f"shape(s) and {gone.sources} version(s) of code, all over {days} day(s) old."
+    )
 
 
 def _note_if_unknown(advisor: Advisor, task: str | None) -> None:

@@ -5,7 +5,7 @@ The contract, which tests/core/test_store.py holds both databases to:
 - Any number of threads and processes may use a store at once.
 - Writing an entry twice equals writing it once.
 - An attempt's end record never changes. It replaces whatever was presumed from heartbeats.
-- A call that raises `StoreError` has changed nothing.
+- A call that raises `StoreError` has changed nothing, `prune` apart.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import sqlalchemy as sa
 
-from trident_flows.history import spool
+from trident_flows.history import retention, spool
 from trident_flows.history.database import Database
 from trident_flows.history.journal import Entry
 from trident_flows.history.location import Location
@@ -100,6 +100,10 @@ class Store:
                     oldest[task] = min(ended, oldest.get(task, ended))
             self._mark_unchecked(connection, list(oldest.items()))
         return added
+
+    def prune(self, before: float, keep: int, dry_run: bool = False) -> retention.Pruned:
+        """Task by task, so a failure may leave it partly done."""
+        return retention.prune(self._database, before, keep, dry_run)
 
     def attempts(self, task: str | None = None, last: int | None = None) -> Iterator[Attempt]:
         """Attempts by start, oldest first; with `last`, only that many of the newest."""

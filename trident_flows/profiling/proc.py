@@ -163,3 +163,9 @@ def _pid_space() -> str:
     with suppress(OSError):
         return f"{boot}.{os.stat('/proc/self/ns/pid').st_ino}"
     return boot
+
+
+def signal_name(number: int) -> str:
+    import signal
+
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

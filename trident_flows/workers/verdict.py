@@ -7,6 +7,7 @@ from dataclasses import replace
 from trident_flows.model.records import GPU_OOM_ERROR, NEAR_LIMIT, Attempt, Status
 from trident_flows.model.units import format_memory
 from trident_flows.profiling.board import Sample, Stop
+from trident_flows.profiling.proc import signal_name
 from trident_flows.workers.launcher import Worker
 
 
@@ -38,8 +39,7 @@ def judge(started: Attempt, worker: Worker, sample: Sample, kernel_oom: bool) ->
         return replace(ended, status=Status.FAILED, error=f"exit code {code}")
     near_limit = sample.current_bytes >= NEAR_LIMIT * (started.memory_limit_bytes or float("inf"))
     status = Status.OOM if code == -signal.SIGKILL and near_limit else Status.KILLED
-    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-    return replace(ended, status=status, error=name)
+    return replace(ended, status=status, error=signal_name(-code))
 
 
 def describe_death(attempt: Attempt, sample: Sample) -> str:

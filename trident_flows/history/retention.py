@@ -1,0 +1,71 @@
+"""Deletes old history, except what sizing and planning still read."""
+
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from trident_flows.history.database import Database
+from trident_flows.history.schema import attempts, embeddings, runs, sources, tasks
+
+_BATCH = 500
+
+
+class Pruned(NamedTuple):
+    attempts: int
+    runs: int
+    sources: int
+
+
+def prune(database: Database, before: float, keep: int, dry_run: bool) -> Pruned:
+    """Each task keeps its latest attempt, and its last `keep` successes and OOMs."""
+    with database.reading() as connection:
+        names = sorted(connection.scalars(sa.select(tasks.c.task)))
+    deleted = 0
+    codes: set[str] = set()
+    kept_codes: set[str] = set()
+    for name in names:
+        # A transaction for each task, so that writers never wait for the whole of it.
+        with database.writing() as connection:
+            own = attempts.c.task == name
+            old = own & _is_old(connection, name, before, keep)
+            codes.update(_fingerprints(connection, old))
+            kept_codes.update(_fingerprints(connection, own & (~old | attempts.c.ended.is_(None))))
+            deleted += _delete(connection, attempts, old, dry_run)
+    with database.writing() as connection:
+        later = runs.alias()
+        is_outdated = sa.exists().where(
+            later.c.pipeline == runs.c.pipeline, later.c.ended > runs.c.ended
+        )
+        shapes = _delete(connection, runs, (runs.c.ended < before) & is_outdated, dry_run)
+        # Only code whose attempts went: `trident embed` stores code that has none yet.
+        unused, texts = sorted(codes - kept_codes), 0
+        for batch in (unused[start : start + _BATCH] for start in range(0, len(unused), _BATCH)):
+            texts += _delete(connection, sources, sources.c.fingerprint.in_(batch), dry_run)
+            _delete(connection, embeddings, embeddings.c.fingerprint.in_(batch), dry_run)
+    return Pruned(deleted, shapes, texts)
+
+
+def _is_old(
+    connection: sa.Connection, task: str, before: float, keep: int
+) -> sa.ColumnElement[bool]:
+    ends = sa.select(attempts.c.ended).where(attempts.c.task == task, attempts.c.ended.is_not(None))
+    ends = ends.order_by(attempts.c.ended.desc())
+    # The cast keeps SQLite's planner on the (task, ended) index.
+    is_evidence = sa.cast(attempts.c.status, sa.Text).in_(["succeeded", "oom"])
+    evidence = list(connection.scalars(ends.where(is_evidence).limit(keep)))
+    latest = connection.scalar(ends.limit(1))
+    is_old = attempts.c.ended < min(before, before if latest is None else latest)
+    return is_old & (~is_evidence | (attempts.c.ended < min(evidence, default=before)))
+
+
+def _fingerprints(connection: sa.Connection, which: sa.ColumnElement[bool]) -> list[str]:
+    query = sa.select(attempts.c.fingerprint).where(which).distinct()
+    return list(filter(None, connection.scalars(query)))
+
+
+def _delete(
+    connection: sa.Connection, table: sa.Table, which: sa.ColumnElement[bool], dry_run: bool
+) -> int:
+    if dry_run:
+        return connection.scalar(sa.select(sa.func.count()).select_from(table).where(which)) or 0
+    return connection.execute(table.delete().where(which)).rowcount

@@ -1,0 +1,107 @@
+"""Profiles any program as one attempt of a task. A fault of ours costs a warning, never the run."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from trident_flows.advisor.observation import Observation
+from trident_flows.advisor.recorder import recorder_for
+from trident_flows.history.location import Location
+from trident_flows.model.errors import warn_once
+from trident_flows.model.records import Declaration
+from trident_flows.profiling.fingerprint import source_from_text
+from trident_flows.profiling.inputs import infer_size
+
+SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".r", ".jl", ".js", ".rb", ".pl", ".sql")
+MAX_SCRIPT_BYTES = 2**20
+# As a shell reports them.
+CANNOT_RUN, NOT_FOUND, BY_SIGNAL = 126, 127, 128
+
+
+def find_script(command: Sequence[str]) -> str | None:
+    """The word of `command` that names its code: a script it is given, or the program if one."""
+    for word in command:
+        if word.lower().endswith(SCRIPT_SUFFIXES) and os.path.isfile(word):
+            return word
+    with suppress(OSError), open(shutil.which(command[0]) or "", "rb") as program:
+        return program.name if program.read(2) == b"#!" else None
+    return None
+
+
+def run_command(
+    command: Sequence[str],
+    declared: Declaration,
+    store: Location | None,
+    input_bytes: int | None,
+    run_id: str | None,
+) -> int:
+    """The exit status. With no `store`, nothing is recorded."""
+    observation = None
+    try:
+        observation = _observe(command, declared, store, input_bytes, run_id) if store else None
+    except Exception as error:
+        warn_once("command", f"{declared.task} runs unmeasured: {error!r}")
+    code = _run(command)
+    try:
+        if observation:
+            observation.finish_command(code)
+    except Exception as error:
+        warn_once("command", f"the end of {declared.task} was not recorded: {error!r}")
+    return code if code >= 0 else BY_SIGNAL - code
+
+
+def _observe(
+    command: Sequence[str],
+    declared: Declaration,
+    store: Location,
+    input_bytes: int | None,
+    run_id: str | None,
+) -> Observation:
+    script, source = find_script(command), None
+    if script and os.path.getsize(script) <= MAX_SCRIPT_BYTES:
+        source = source_from_text(Path(script).read_text(errors="replace"))
+        recorder_for(store).record_source(source)
+    if input_bytes is None:
+        words = (word.partition("=")[2] if word.startswith("-") else word for word in command[1:])
+        input_bytes = infer_size([Path(w) for w in words if w != script and os.path.exists(w)])
+    return Observation(
+        store,
+        declared,
+        enclosing=None,
+        inside_worker=False,
+        origin="command",
+        fingerprint=source.fingerprint if source else None,
+        input_bytes=input_bytes,
+        run_id=run_id,
+    )
+
+
+def _run(command: Sequence[str]) -> int:
+    """Negative for a signal."""
+    child: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
+
+    def forward(number: int, _: object) -> None:
+        if child is None:
+            early.append(number)
+        elif not (number == signal.SIGINT and os.isatty(0)):  # A terminal tells it itself.
+            child.send_signal(number)
+
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
+        number = getattr(signal, name, None)
+        # One that is ignored, as under nohup, must stay so for the program too.
+        if number and signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, forward)
+    try:
+        child = subprocess.Popen(command, close_fds=False)
+    except OSError as error:
+        print(f"trident: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        return NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
+    for number in early:
+        child.send_signal(number)
+    return child.wait()
