@@ -114,9 +114,11 @@ def decisions(path):
         return [tuple(map(int, row.values())) for row in csv.DictReader(file)]
 
 
-@pytest.mark.parametrize(("count", "risk"), [(6, "0.03"), (40, "1%"), (151, "0.03")])
+@pytest.mark.parametrize(("count", "risk"), [(6, "0.03"), (22, "0.03"), (40, "1%"), (151, "0.03")])
 def test_the_backtest_decides_as_the_live_policy_does(tmp_path, count, risk):
     *past, last = rows(count, random.Random(0))
+    if count == 22:
+        past[17] = f"t1,1700,1760,60,{8 * GIB},,,oom\n"
     (tmp_path / "all.csv").write_text(HEADER + "".join([*past, last]))
     (tmp_path / "past.csv").write_text(HEADER + "".join(past))
     trident("backtest", tmp_path / "all.csv", "--risk", risk, "--decisions", tmp_path / "out.csv")

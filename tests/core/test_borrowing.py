@@ -46,6 +46,11 @@ def test_jobs_that_would_fail_together_take_less_risk():
     assert sizes[0] < sizes[1] < sizes[2] == 8 * GIB
 
 
+def test_a_task_whose_peaks_are_hidden_does_not_borrow():
+    hidden = attempt(5000, task="new", shared_process=True)
+    assert newcomer([*others([0.05] * 20), hidden]).memory_bytes == 8 * GIB
+
+
 def test_with_no_declaration_it_borrows_sizes():
     assert newcomer(others([0.25] * 10), request=None).memory_bytes > 2 * GIB
 

@@ -97,6 +97,16 @@ def test_slurms_gpus(tmp_path):
     assert job.declared_memory_bytes == 4 * GIB
 
 
+@pytest.mark.parametrize(("host_peak", "is_gpu"), [("2Gi", True), ("8Gi", False)])
+def test_an_oom_is_the_gpus_if_only_that_was_full(tmp_path, host_peak, is_gpu):
+    [(_, job, _)] = jobs(
+        tmp_path,
+        "task,submit,end,status,requested_memory_bytes,peak_memory_bytes,"
+        f"requested_gpu_memory_bytes,peak_gpu_memory_bytes\na,1,2,oom,8Gi,{host_peak},16Gi,16Gi",
+    )
+    assert job.ran_out_of_gpu_memory == is_gpu
+
+
 def test_json_lines_equal_csv(tmp_path):
     row = {"Task": "a", "submit": 1.7e9, "end": "2024-05-13T12:00Z", "peak_memory_bytes": "1Gi"}
     row |= {"runtime_s": 1.234, "input_bytes": None, "run": 7, "extra": {"x": []}}

@@ -42,6 +42,18 @@ SHAPES += ["-----BEGIN RSA PRIVATE" + " KEY-----\\nabc", "eyJ" + "a" * 12 + ".bb
         "sql = \"create user x with password '{}'\"",
         "x = 1  # the password is {}",
         "#!/bin/bash\nexport API_KEY={}\nsrun python fit.py",
+        "user: me\npassword: {}",
+        "PGPASSWORD={}",
+        "<password>{}</password>",
+        "aws configure set aws_secret_access_key {}",
+        "setenv DB_PASSWORD {}",
+        "docker login -u me -p {}",
+        "echo {} | docker login --password-stdin",
+        "redis-cli -h db -a {}",
+        "lftp -u me,{} host",
+        'String password = new String("{}");',
+        "url = 'jdbc:oracle:thin:scott/{}@db:1521:x'",
+        "run(['mysql', '-u', 'root', '-p{}'])",
         "tool run --token {} --fast",
         "curl -u me:{} https://host",
         "mysql -u me -p{} db",
@@ -74,7 +86,8 @@ def test_what_bears_on_memory_is_kept(code):
 
 
 @pytest.mark.parametrize(
-    "piece", ["a", "a=", "token=", "://a:", "eyJ", "mysql ", "--a ", "1a", "'"]
+    "piece",
+    ["a", "a=", "token=", "://a:", "eyJ", "mysql ", "--a ", "a_", "echo ", "login ", "1a", "'"],
 )
 def test_long_odd_text_takes_no_long_time(piece):
     started = time.process_time()

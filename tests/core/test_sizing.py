@@ -108,6 +108,10 @@ def test_an_oom_is_remembered_until_it_is_outlived():
     assert 150 <= mib(history + steady(count=60)) < 300
 
 
+def test_an_oom_with_no_figures_still_raises_the_size():
+    assert mib([*steady(500), attempt(None, Status.OOM)]) == 1000
+
+
 def test_an_oom_on_a_large_input_spares_small_ones():
     oom = attempt(2000, Status.OOM, input_bytes=1000 * MIB)
     history = [*following(lambda x: 50 + 3 * x), oom]

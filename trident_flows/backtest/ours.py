@@ -35,12 +35,17 @@ def memory_alarms(jobs: Sequence[Attempt]) -> dict[str, list[Alarm]]:
 
 
 class Ours:
-    def __init__(self, policy: Policy, alarms: dict[str, list[Alarm]]) -> None:
+    def __init__(
+        self, policy: Policy, alarms: dict[str, list[Alarm]], ooms: Sequence[Attempt] = ()
+    ) -> None:
+        """`ooms` are on record. With no true peak they are only heard of, not replayed."""
+        self._ooms = sorted(ooms, key=lambda oom: -oom.time)
         self.policy = policy
         self._alarms = {task: list(found) for task, found in alarms.items()}
         self._runs: dict[str, str | None] = {}
 
     def first(self, launch: Launch, run: str | None) -> Guess:
+        self._hear_of_ooms(launch.at or 0)
         self.check_drift(launch, run)
         launch = _unbounded(launch)
         memory = self.policy.decide(launch, Resource.MEMORY, Bounds())
@@ -63,11 +68,16 @@ class Ours:
         return self.policy.retry(_unbounded(launch), int(failed[-1]), len(failed), Bounds())
 
     def learn(self, job: Attempt, sizes: Sequence[float]) -> None:
+        self._hear_of_ooms(job.time)
         for number, size in enumerate(sizes, start=1):
             attempt = replace(job, granted_memory_bytes=int(size), try_number=number)
             if number < len(sizes):
                 attempt = replace(attempt, status=Status.OOM, peak_memory_bytes=None)
             self.policy.observe(attempt)
+
+    def _hear_of_ooms(self, before: float) -> None:
+        while self._ooms and self._ooms[-1].time < before:
+            self.policy.observe(self._ooms.pop())
 
 
 def _unbounded(launch: Launch) -> Launch:

@@ -56,7 +56,8 @@ class Play:
     def error(self) -> float:
         """As a share of the request or, without one, of the peak."""
         peak = self.job.peak_memory_bytes or 0
-        return abs(self.guess.predicted - peak) / (self.job.declared_memory_bytes or peak or 1)
+        scale = self.job.declared_memory_bytes or max(peak, FLOOR_BYTES)
+        return abs(self.guess.predicted - peak) / scale
 
     @property
     def gpu_error(self) -> float | None:

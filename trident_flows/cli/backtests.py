@@ -44,6 +44,7 @@ class Trace:
     # By data row. Only a success with a peak of its own can be replayed.
     jobs: dict[int, Attempt] = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)
+    ooms: list[Attempt] = field(default_factory=list)
     skipped: int = 0
 
     @staticmethod
@@ -69,13 +70,14 @@ class Trace:
             self.jobs[row] = attempt
         else:
             self.skipped += 1
+            self.ooms += [attempt] if attempt and attempt.status == "oom" else []
 
     def ours(self, risk: float) -> Ours:
         """With no trained model, which would have seen these jobs' future."""
         policy = Policy(risk)
         for fingerprint, text in self.texts.items():
             policy.read_code(fingerprint, text)
-        return Ours(policy, memory_alarms(list(self.jobs.values())))
+        return Ours(policy, memory_alarms(list(self.jobs.values())), self.ooms)
 
 
 def backtest(traces: Sequence[Trace], risk: float, decisions: Path | None, form: Format) -> None:
@@ -85,13 +87,16 @@ def backtest(traces: Sequence[Trace], risk: float, decisions: Path | None, form:
         if trace.skipped:
             note = f"{trace.skipped} job(s) without a successful, measured end are left out"
             print(f"trident: {trace.name}: {note}", file=sys.stderr)
+        if unasked := sum(not job.declared_memory_bytes for job in trace.jobs.values()):
+            note = f"{unasked} job(s) have no requested memory, so 512Mi stands in for it"
+            print(f"trident: {trace.name}: {note}", file=sys.stderr)
     tables = []
     with showing_progress() as progress:
         for trace in traces:
             plays = dict(_replay_all(trace, risk, progress if sys.stderr.isatty() else silent))
             if decisions:
                 _write_decisions(decisions, trace, plays[OURS])
-            tables.append(_rows(trace.name, {name: Score.of(each) for name, each in plays.items()}))
+            tables.append(_rows(trace, {name: Score.of(each) for name, each in plays.items()}))
     if len(tables) > 1:
         tables.append([_overall(rows) for rows in zip(*tables, strict=True)])
     if form is not Format.TABLE:
@@ -113,10 +118,11 @@ def _replay_all(trace: Trace, risk: float, progress: Progress) -> Iterator[tuple
         yield name, replay(jobs, sizer, ticker(f"{trace.name}: {name}", len(jobs), progress))
 
 
-def _rows(source: str, scores: dict[str, Score]) -> list[dict[str, Any]]:
-    declared = scores["declared"].wasted_gib_hours
+def _rows(trace: Trace, scores: dict[str, Score]) -> list[dict[str, Any]]:
+    has_requests = any(job.declared_memory_bytes for job in trace.jobs.values())
+    declared = scores["declared"].wasted_gib_hours if has_requests else None
     return [
-        {"source": source, "policy": name}
+        {"source": trace.name, "policy": name}
         | {"waste_ratio": score.wasted_gib_hours / declared if declared else None}
         | vars(score)
         for name, score in scores.items()

@@ -17,12 +17,12 @@ from trident_flows.settings import stores_source
 
 
 def import_files(advisor: Advisor, files: list[Path], form: Format) -> None:
-    read = unfinished = unmeasured = 0
+    read = unfinished = unmeasured = highest = 0
     tasks: set[str] = set()
     keeps_source = stores_source()
 
     def entries() -> Iterator[Attempt | Source]:
-        nonlocal read, unfinished, unmeasured
+        nonlocal read, unfinished, unmeasured, highest
         codes = set()
         for _, attempt, source in (
             job for path in files for job in read_jobs(path, source_from_text)
@@ -32,6 +32,7 @@ def import_files(advisor: Advisor, files: list[Path], form: Format) -> None:
                 continue
             read += 1
             unmeasured += attempt.status is Status.SUCCEEDED and not attempt.peak_memory_bytes
+            highest = max(highest, attempt.peak_memory_bytes or 0)
             tasks.add(attempt.task)
             yield attempt
             if source and keeps_source and source.fingerprint not in codes:
@@ -40,6 +41,9 @@ def import_files(advisor: Advisor, files: list[Path], form: Format) -> None:
 
     added = advisor.store.add_new(entries())
     advisor.check_drift(tasks)
+    if 0 < highest < 500_000:
+        note = f"the highest peak is only {highest:,} bytes; a bare size is in bytes, not Mi"
+        print(f"trident: {note}", file=sys.stderr)
     if form is not Format.TABLE:
         counts = {"rows": read, "added": added, "already_known": read - added, "tasks": len(tasks)}
         print_one(counts | {"unfinished": unfinished, "unmeasured": unmeasured}, form)
@@ -49,6 +53,8 @@ def import_files(advisor: Advisor, files: list[Path], form: Format) -> None:
         say(f"{unfinished} job(s) had not run to an end, and were left out.")
     if unmeasured:
         say(f"{unmeasured} successful job(s) have no peak, so nothing is learnt from them.")
+    if unmeasured and not highest:
+        say("If this is from sacct, run it without -X: memory is on the steps.")
 
 
 def export(

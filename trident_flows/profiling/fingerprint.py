@@ -24,6 +24,7 @@ from trident_flows.profiling.source import Module
 MAX_DEFINITIONS = 2000
 # Twice what the longest encoder reads.
 MAX_TEXT_CHARACTERS = 32_000
+_SIGNS_OF_PYTHON = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
 
 
 def source_of(function: Callable[..., Any]) -> Source:
@@ -40,7 +41,10 @@ def source_of(function: Callable[..., Any]) -> Source:
 def source_from_text(text: str) -> Source:
     """What is not Python is compared word by word."""
     try:
-        texts = [_canonical(node) for node in source.parse(textwrap.dedent(text)).body]
+        tree = source.parse(textwrap.dedent(text))
+        is_program = any(isinstance(node, _SIGNS_OF_PYTHON) for node in tree.body)
+        redact_tree(tree, may_be_settings=not is_program)
+        texts = [_canonical(node) for node in tree.body]
         return Source(_digest(texts), _storable("\n".join(texts)))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         text = redact_text(text)

@@ -24,17 +24,24 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _LOGIN = re.compile(r"log_?in|authenticate|auth$|credentials?$|password$", re.IGNORECASE)
 
 _QUOTED = r""""[^"\n]*"|'[^'\n]*'"""
-# name=value, "name": value and --name value, in shell, SQL, URLs and configuration.
-_NAMED = re.compile(r"""(?<![\w-])(?:(--[\w-]{2,60})[ \t]+|([\w-]{2,60})["']?[ \t]*[=:][ \t]*)""")
-_VALUE = re.compile(rf"""{_QUOTED}|(?:(?:Bearer|Basic|Token) )?[^\s"';&]+""")
+# name=value, "name": value, <name>value, --name value and LONG_NAME value.
+_NAMED = re.compile(
+    r"""(?<![\w-])(?:([\w-]{2,60})["']?[ \t]*[=:][ \t]*|(?<=<)([\w-]{2,60})>"""
+    r"|(--[\w-]{2,60}|[A-Za-z]{1,30}_\w{1,60})[ \t]+)"
+)
+_VALUE = re.compile(
+    rf"""(?:(?:new )?[\w.]{{1,60}}\()?(?:{_QUOTED})|(?:(?:Bearer|Basic|Token) )?[^\s"';&<]+"""
+)
 _AFTER_PREFIX = re.compile(
     r"(://[^\s:/@]{0,200}:)[^\s]{1,500}(?=@)"
     r"|(\A:)[^\s@/]{1,500}(?=@)"  # What follows the user in a URL made of parts.
     r"|(\b(?:Bearer|Basic) )[\w.~+/=-]{8,}"
     r"|(hooks\.slack\.com/|/api/webhooks/)[\w/-]+"
     rf"|(\b(?i:password|identified by) )(?:{_QUOTED})"
-    r"""|(\s(?:-u|--user) ["']?[^\s:]{1,200}:)[^\s"']+"""
-    r"|(\b(?:mysql\w*|sshpass)\b[^\n]{0,200}? -p ?)\S+"
+    r"""|(\s(?:-u|--user) ["']?[^\s:,]{1,200}[:,])[^\s"']+"""
+    r"|(\b(?:mysql\w*|sshpass|login)\b[^\n]{0,200}? -p ?|\bredis-cli\b[^\n]{0,200}? -a )\S+"
+    r"|((?:\bsqlplus |:thin:)[\w$#]{1,200}/)[^\s@]+"
+    r"|(\becho )[^\n|]{1,500}(?=\|[^\n]{0,200}--password-stdin)"
 )
 _SHAPES = re.compile(
     r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?s:.*?)(?:-----END [A-Z ]*-----|\Z)"
@@ -62,7 +69,7 @@ def redact_text(text: str) -> str:
     text = _AFTER_PREFIX.sub(lambda match: match[match.lastindex or 0] + MASK, text)
     parts, position = [], 0
     for named in _NAMED.finditer(text):
-        is_secret = named.start() >= position and is_secret_name(named[1] or named[2])
+        is_secret = named.start() >= position and is_secret_name(named[named.lastindex or 0])
         if is_secret and (value := _VALUE.match(text, named.end())):
             parts += [text[position : named.end()], MASK]
             position = value.end()
@@ -75,9 +82,16 @@ def _looks_random(run: str) -> bool:
     return len(_CHANGE_OF_KIND.findall(run)) >= max(5, len(run) // 6)
 
 
-def redact_tree(root: ast.AST) -> None:
-    """Change Python's syntax in place."""
+def redact_tree(root: ast.AST, may_be_settings: bool = False) -> None:
+    """Change Python's syntax in place.
+
+    Lines of shell or YAML, such as `PASSWORD=word`, can pass for Python. There a word is a value.
+    """
     for node in ast.walk(root):
+        if may_be_settings and isinstance(node, ast.Assign | ast.AnnAssign):
+            _mask_setting(node)
+        if isinstance(node, ast.List | ast.Tuple):
+            _mask_flags([part for part in node.elts if isinstance(part, ast.Constant)])
         for name, value in _named_values(node):
             if is_secret_name(name):
                 _mask(value, numbers_too=bool(re.search("(?i)pass(w|c)|pin$|secret", name)))
@@ -85,6 +99,22 @@ def redact_tree(root: ast.AST) -> None:
             node.value = redact_text(node.value)
         elif isinstance(node, ast.Constant) and isinstance(node.value, bytes):
             node.value = redact_text(node.value.decode("latin-1")).encode("latin-1")
+
+
+def _mask_setting(node: ast.Assign | ast.AnnAssign) -> None:
+    if is_secret_name(_name(node.targets[0] if isinstance(node, ast.Assign) else node.target)):
+        if isinstance(node, ast.AnnAssign) and node.value is None:
+            node.annotation = ast.Constant(MASK)
+        else:
+            node.value = ast.Constant(MASK)
+
+
+def _mask_flags(words: list[ast.Constant]) -> None:
+    """In a command given as a list, as `redact_text` does in one given as a line."""
+    if any(re.fullmatch(r"mysql\w*|sshpass|login", str(word.value)) for word in words):
+        for previous, word in pairwise(words):
+            if previous.value == "-p" or re.match("-p.", str(word.value)):
+                word.value = MASK
 
 
 def _named_values(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:

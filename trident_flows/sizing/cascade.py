@@ -61,7 +61,10 @@ class Cascade:
             decision.step("odds", None, note)
         choice, chance = cheapest(forecast.odds, forecast.terms, forecast.usual_bytes)
         size = round(math.exp(choice))
-        if size == resource.declared(launch.declared):
+        is_declared = size == resource.declared(launch.declared)
+        if is_declared and forecast.terms.least >= forecast.terms.most:
+            text = f"no peak has passed the declared {format_memory(size)}, so no more is asked"
+        elif is_declared:
             text = (
                 f"nothing smaller is worth the risk, so the declared {format_memory(size)} stands"
             )
@@ -70,6 +73,7 @@ class Cascade:
                 f"at a risk of {100 * self.risk:g}%, {format_memory(size)} has the least expected "
                 f"cost; its chance of an OOM is {chance:.1%}"
             )
+            text += ", which a task's first jobs may take" if chance > self.risk else ""
         decision.step("request", size, text)
 
     def _reader(self, decision: Decision, launch: Launch, resource: Resource) -> Reader | None:

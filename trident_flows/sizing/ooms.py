@@ -36,8 +36,10 @@ class Ooms:
         self._resource = resource
         self._open: list[Oom] = []
 
-    def add(self, attempt: Attempt) -> None:
+    def add(self, attempt: Attempt, highest_known: int) -> None:
+        """With neither a peak nor a limit on record, it needed more than the peaks before it."""
         failed, peak = self._resource.failed_at(attempt), self._resource.peak(attempt) or 0
+        failed = failed or highest_known
         self._open.append(Oom(attempt.time, failed, peak, attempt.input_bytes, attempt.fingerprint))
         if len(self._open) > MOST_KEPT:
             self._open.remove(min(self._open, key=lambda oom: oom.floor(None)))

@@ -150,7 +150,7 @@ class Policy:
         if len(track):
             edits = book.lenders().edits() if track.is_newly_edited(launch.fingerprint) else None
             self._cascade.run(decision, track.forecast(launch, risk, edits), launch, resource)
-        elif others and guess:
+        elif others and guess and not track.is_unmeasured:
             tokens = self.embeddings[TOKENS].get(launch.fingerprint or "")
             forecast = book.lenders().forecast(launch, tokens, declared, guess, risk)
             self._cascade.run(decision, forecast, launch, resource)

@@ -45,6 +45,8 @@ class Track:
         self._cold_ooms = 0
         self.stale = 0
         self.shared = 0
+        # It has succeeded without a peak of its own, so other tasks' peaks are no guide.
+        self.is_unmeasured = False
 
     def __len__(self) -> int:
         return self._end - self._first
@@ -54,7 +56,7 @@ class Track:
         resource = self._resource
         self.shared += attempt.shared_process
         if resource.ran_out(attempt):
-            self._ooms.add(attempt)
+            self._ooms.add(attempt, int(self._window()[_PEAK].max(initial=0)))
             self._last_oom = attempt.time
             if self._latest and resource.granted(attempt) == resource.granted(self._latest):
                 self._respite = RESPITE
@@ -69,6 +71,7 @@ class Track:
             return
         self._ooms.succeeded(attempt)
         if (peak := resource.peak(attempt)) is None:
+            self.is_unmeasured = True
             return
         if self._end == self._table.shape[1]:
             kept = self._window()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from trident_flows.history.importers.cells import EMPTY, Conventions
 from trident_flows.history.importers.table import Layout
-from trident_flows.model.records import has_control_characters
+from trident_flows.model.records import GPU_OOM_ERROR, NEAR_LIMIT, Status, has_control_characters
 
 
 class RowError(ValueError):
@@ -68,6 +68,17 @@ def requests(memory: int | None, cpus: float | None) -> dict[str, Any]:
     """What a scheduler was asked for is also what it granted."""
     sizes = dict.fromkeys(("declared_memory_bytes", "granted_memory_bytes"), memory or None)
     return {**sizes, **dict.fromkeys(("declared_cpus", "granted_cpus"), cpus or None)}
+
+
+def blame_gpu(fields: dict[str, Any]) -> None:
+    """Mark an OOM as the GPU's, if that was full and memory was not."""
+
+    def was_full(kind: str) -> bool:
+        peak, asked = fields.get(f"peak_{kind}_bytes"), fields.get(f"declared_{kind}_bytes")
+        return bool(peak and asked and peak >= NEAR_LIMIT * asked)
+
+    if fields["status"] is Status.OOM and was_full("gpu_memory") and not was_full("memory"):
+        fields["error"] = GPU_OOM_ERROR
 
 
 class Found(NamedTuple):

@@ -4,7 +4,14 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any, get_args, get_type_hints
 
-from trident_flows.history.importers.dialect import Cells, Dialect, Found, printable, requests
+from trident_flows.history.importers.dialect import (
+    Cells,
+    Dialect,
+    Found,
+    blame_gpu,
+    printable,
+    requests,
+)
 from trident_flows.history.importers.table import Layout
 from trident_flows.model.records import Attempt, Status
 
@@ -83,6 +90,7 @@ def _plain(cells: Cells) -> dict[str, Any]:
         **requests(cells.get("requested_memory_bytes", size), cells.number("requested_cpus")),
     }
     cells.check(found, "task", "submit", "end")
+    blame_gpu(found)
     # An attempt that died may never have been measured.
     if found["peak_memory_bytes"] is None and found["status"] is Status.SUCCEEDED:
         raise cells.error("peak_memory_bytes is empty")

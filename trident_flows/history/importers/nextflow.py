@@ -80,6 +80,7 @@ NEXTFLOW = Dialect(
     Layout(
         (*_TIMES, *_NUMBERS, *_OTHERS),
         [["process", "name"], ["submit"], ["complete", "duration", "realtime"], ["peak_rss"]],
+        ". Nextflow does not quote `script` or `env`; leave them out of trace.fields",
     ),
     _TIMES,
     _NUMBERS,

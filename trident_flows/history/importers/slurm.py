@@ -135,6 +135,7 @@ SLURM = Dialect(
     Layout(
         (*_TIMES, *_CPUS, *_NODES, *_OTHERS, *_RESOURCES, "MaxRSS", "ReqMem"),
         [["JobID", "JobIDRaw"], ["JobName"], ["Submit", "Start"], ["End"], ["MaxRSS"]],
+        ". If a job's name holds the separator, give sacct another, such as --delimiter=';'",
     ),
     _TIMES,
     ("MaxRSS", "ReqMem"),

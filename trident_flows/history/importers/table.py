@@ -24,6 +24,8 @@ class Layout(NamedTuple):
 
     known: Collection[str]
     required: Sequence[Sequence[str]]
+    # The likely cause of a row with the wrong number of cells.
+    hint: str = ""
 
     def lacks(self, names: Collection[str]) -> list[str]:
         return [group[0] for group in self.required if not any(name in names for name in group)]
@@ -52,7 +54,9 @@ def read_table(
             for cells in reader:
                 if _is_data(cells, header, layout):
                     if len(cells) < width or any(cell.strip() for cell in cells[len(header) :]):
-                        raise csv.Error(f"{len(cells)} cells, but the header has {width}")
+                        raise csv.Error(
+                            f"{len(cells)} cells, but the header has {width}{layout.hint}"
+                        )
                     yield number, {name: cells[index] for index, name in wanted}
                 number = start + 2 + reader.line_num
         except csv.Error as error:
