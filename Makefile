@@ -29,10 +29,11 @@ lint: $(PREFECT)/.ready
 	$(PREFECT)/bin/lint-imports
 
 # make benchmarks TRACES=some/folder also replays the recorded jobs in it.
-benchmarks: $(PREFECT)/.ready $(MODELS)/.ready
+benchmarks: $(PREFECT)/.ready $(AIRFLOW)/.ready $(MODELS)/.ready
 	for name in overhead drift solver skewed_memory sizing_speed; do \
 		$(PREFECT)/bin/python benchmarks/$$name.py || exit 1; \
 	done
+	$(AIRFLOW)/bin/python benchmarks/airflow_parse.py
 	$(MODELS)/bin/python benchmarks/code_model.py
 	$(if $(TRACES),$(MODELS)/bin/python benchmarks/traces.py "$(TRACES)")
 
@@ -40,7 +41,7 @@ clean:
 	rm -rf .venv .demo .benchmarks
 
 $(PREFECT)/.ready: EXTRAS := demo,postgres,gpu,test,lint
-$(AIRFLOW)/.ready: EXTRAS := airflow,test
+$(AIRFLOW)/.ready: EXTRAS := airflow,postgres,test
 $(MODELS)/.ready: EXTRAS := code-model,test,benchmarks
 
 .venv/%/.ready: pyproject.toml constraints/common.txt constraints/%.txt

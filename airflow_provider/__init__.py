@@ -1,1 +1,1 @@
-"""The home of everything that imports Airflow. `@trident_task` needs nothing from here."""
+"""Trident for Airflow 3. Airflow imports this while it starts, so it imports nothing itself."""

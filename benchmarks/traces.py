@@ -34,11 +34,11 @@ def plot(scores, path):
     axes.plot(*zip(*(points[risk] for risk in RISKS), strict=True), "o-", label="Trident, by risk")
     axes.plot(*zip(*(points[n] for n in BASELINES), strict=True), "s", color="grey", label="Peers")
     for name in (*RISKS, *BASELINES):
-        offset = {"ponder": (7, -1), "vpa": (6, -9), "krr": (4, 6)}.get(name, (5, 5))
+        offset = {"ponder": (9, 0), "vpa": (6, -9), "krr": (4, 6)}.get(name, (5, 5))
         label = name if name in BASELINES else f"{100 * name:g}%"
         axes.annotate(label, points[name], xytext=offset, textcoords="offset points", fontsize=8)
     axes.set(xlabel="Jobs that hit OOM (%)", ylabel="Waste, as a share of the declared requests'")
-    axes.set(xlim=(0, 9), ylim=(0, None))
+    axes.set(xlim=(0, 9.5), ylim=(0, 1.12 * max(waste for _, waste in points.values())))
     axes.legend(loc="lower right")
     figure.savefig(path, dpi=130, metadata={"Software": None})
 

@@ -1,8 +1,12 @@
+import glob
 import os
-import sys
+import shutil
+import tempfile
 
 import pytest
 from hypothesis import settings
+from postgres_server import Postgres
+from support import limited_cgroup, missing
 
 from trident_flows.advisor import observation, recorder
 from trident_flows.model import errors
@@ -35,36 +39,24 @@ def store_path(tmp_path, monkeypatch):
 @pytest.fixture
 def memory_cgroup():
     """Makes a real, nested memory cgroup, and gives a function that moves a child into it."""
-    from trident_flows.profiling.cgroup import own_cgroup
+    with limited_cgroup("test") as limited_to:
+        yield limited_to or pytest.skip("may not create a cgroup v1 group")
 
-    folders = own_cgroup().memory_folders if sys.platform == "linux" else ()
-    if not folders or not os.path.exists(f"{folders[0]}/memory.limit_in_bytes"):
-        pytest.skip("needs a cgroup v1 memory controller")
-    outer = f"{folders[0]}/trident-test-{os.getpid()}"
-    try:
-        os.makedirs(f"{outer}/inner")
-    except OSError:
-        pytest.skip("may not create a cgroup")
 
-    def limited_to(size):
-        for name in ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes"):
-            if os.path.exists(f"{outer}/{name}"):
-                with open(f"{outer}/{name}", "w") as limit:
-                    limit.write(str(size))
+@pytest.fixture(scope="session")
+def postgres():
+    found = sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb")) or [shutil.which("initdb")]
+    if not found[-1]:
+        missing("PostgreSQL")
+    with tempfile.TemporaryDirectory() as folder:
+        server = Postgres(os.path.dirname(os.path.realpath(found[-1])), folder)
+        server.start()
+        yield server
+        server.stop()
 
-        def enter():
-            with open(f"{outer}/inner/cgroup.procs", "w") as members:
-                members.write("0")
 
-        return enter
-
-    yield limited_to
-    from support import wait_until
-
-    def is_empty():
-        with open(f"{outer}/inner/cgroup.procs") as members:
-            return not members.read()
-
-    wait_until(is_empty)
-    os.rmdir(f"{outer}/inner")
-    os.rmdir(outer)
+@pytest.fixture(params=["sqlite", "postgres"])
+def either_store(request, monkeypatch):
+    """Points TRIDENT_DB at an empty store of each kind in turn."""
+    if request.param == "postgres":
+        monkeypatch.setenv("TRIDENT_DB", request.getfixturevalue("postgres").new_database())

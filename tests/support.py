@@ -8,13 +8,16 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import contextmanager
 from itertools import count
+from pathlib import Path
 
 import pytest
 
 from trident_flows.advisor.advisor import Advisor
 from trident_flows.history.location import locate
 from trident_flows.model.records import Attempt, Source, Status
+from trident_flows.profiling.cgroup import own_cgroup
 
 MIB = 2**20
 GIB = 2**30
@@ -36,12 +39,39 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_until(condition, seconds=30):
+def wait_until(condition, seconds=30, every=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
+        time.sleep(every)
     return result
+
+
+@contextmanager
+def limited_cgroup(name):
+    """A function from a limit to one that moves a child under it; `None` where we may not."""
+    folders = own_cgroup().memory_folders if sys.platform == "linux" else ()
+    outer = Path(folders[0] if folders else "/", f"trident-{name}-{os.getpid()}")
+    if not (outer.parent / "memory.limit_in_bytes").exists() or not os.access(
+        outer.parent, os.W_OK
+    ):
+        yield None
+        return
+    (outer / "inner").mkdir(parents=True)
+    members = outer / "inner" / "cgroup.procs"
+
+    def limited_to(size):
+        for limit in ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes"):
+            if (outer / limit).exists():
+                (outer / limit).write_text(str(size))
+        return lambda: members.write_text("0")
+
+    try:
+        yield limited_to
+    finally:
+        wait_until(lambda: not members.read_text())
+        members.parent.rmdir()
+        outer.rmdir()
 
 
 def write_script(folder, source, name="script.py"):

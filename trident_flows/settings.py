@@ -1,10 +1,13 @@
 """Settings from the environment. They are read at each use, never at import."""
 
 import os
+from collections.abc import Callable
 from enum import StrEnum
 
 from trident_flows.model.errors import SettingError
 from trident_flows.model.records import DEFAULT_RISK
+
+_ask_host: Callable[[], str] = str
 
 
 class Mode(StrEnum):
@@ -46,4 +49,10 @@ def stores_source() -> bool:
 
 
 def store_setting() -> str:
-    return os.environ.get("TRIDENT_DB", "").strip()
+    return os.environ.get("TRIDENT_DB", "").strip() or _ask_host()
+
+
+def use_store_from(ask: Callable[[], str]) -> None:
+    """Let an orchestrator's own configuration name the store, where `TRIDENT_DB` does not."""
+    global _ask_host
+    _ask_host = ask

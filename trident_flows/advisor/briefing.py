@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from trident_flows.drift.series import PEAK_MEMORY
 from trident_flows.history.store import Store
 from trident_flows.model.errors import warn_once
-from trident_flows.model.records import Alarm, Attempt, Launch, Status
+from trident_flows.model.records import PEAK_MEMORY, Alarm, Attempt, Launch, Status
 from trident_flows.sizing.borrowing import MOST_TASKS, Digest
 from trident_flows.sizing.curve import Curve, Vector
 from trident_flows.sizing.model import Model

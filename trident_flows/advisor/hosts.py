@@ -56,10 +56,13 @@ def _airflow_run() -> dict[str, Any] | None:
         context = contexts.get_current_context()
     except RuntimeError:  # Airflow is loaded, but no task is running.
         return None
-    instance = context["ti"]
+    return airflow_identifiers(context["ti"], context.get("task"))
+
+
+def airflow_identifiers(instance: Any, task: Any) -> dict[str, Any]:
     return {
         "origin": "airflow",
-        "owner": getattr(context.get("task"), "owner", None),
+        "owner": getattr(task, "owner", None),
         "pipeline": instance.dag_id,
         "run_id": instance.run_id,
         "task_run_id": str(instance.id),

@@ -12,7 +12,8 @@ from typing import Any
 
 from trident_flows.history.journal import Entry, Journal
 from trident_flows.history.location import Location
-from trident_flows.model.errors import logger, warn_once
+from trident_flows.model.errors import warn_once
+from trident_flows.model.log import logger
 from trident_flows.model.records import Attempt, Declaration, Source, Status
 from trident_flows.profiling import proc
 from trident_flows.profiling.helper import COURIER, start_helper

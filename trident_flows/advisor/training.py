@@ -34,9 +34,9 @@ def train(
     make_encoder: Callable[[], Encoder],
     *,
     risk: float,
-    last: int,
-    epochs: int,
     progress: Progress,
+    last: int = 50_000,
+    epochs: int = 2,
     needs_source: bool = False,
 ) -> Training:
     """The encoder is made only once there is enough history, since it may need a download."""

@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import pairwise
 
 from trident_flows.backtest.replay import Guess
-from trident_flows.drift.series import PEAK_MEMORY, find_alarms, summarise
-from trident_flows.model.records import Alarm, Attempt, Bounds, Launch, Status
+from trident_flows.drift.series import find_alarms, summarise
+from trident_flows.model.records import PEAK_MEMORY, Alarm, Attempt, Bounds, Launch, Status
 from trident_flows.sizing.policy import Policy
 from trident_flows.sizing.resource import Resource
 

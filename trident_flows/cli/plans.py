@@ -6,7 +6,8 @@ from typing import Any
 
 from trident_flows.cli.output import Column, Format, number, print_json, print_rows, say
 from trident_flows.cli.plan_spec import read_spec
-from trident_flows.model.errors import InputFileError, SettingError, logger
+from trident_flows.model.errors import InputFileError, SettingError
+from trident_flows.model.log import logger
 from trident_flows.planning.planner import plan
 from trident_flows.planning.problem import Plan
 

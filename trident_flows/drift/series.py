@@ -8,10 +8,8 @@ from typing import NamedTuple
 
 from trident_flows.drift.cusum import find_changes
 from trident_flows.drift.residuals import Point
-from trident_flows.model.records import Alarm, Attempt
+from trident_flows.model.records import METRICS, Alarm, Attempt
 
-PEAK_MEMORY = "peak_memory"
-METRICS = (PEAK_MEMORY, "runtime")
 # A longer run counts once per period, so that a flow which never ends is still checked.
 PERIOD_S = 3600.0
 # Shorter run times are all alike to us. Calls this short, outside any run, count once a second.

@@ -17,7 +17,8 @@ from typing import Any, BinaryIO, Protocol, get_args, get_origin, get_type_hints
 
 from trident_flows.history.journal import FORMAT, HEARTBEATS, RECORDS, Entry, is_trusted, try_lock
 from trident_flows.history.location import Location
-from trident_flows.model.errors import StoreError, logger, warn_once
+from trident_flows.model.errors import StoreError, warn_once
+from trident_flows.model.log import logger
 from trident_flows.model.records import Attempt, Heartbeat, Run, Source, Status
 
 BATCH_BYTES = 2**20

@@ -1,9 +1,5 @@
 """The errors we raise, and the one way we warn."""
 
-import logging
-
-logger = logging.getLogger("trident_flows")
-
 
 class TridentError(Exception):
     """The root of every error that Trident raises."""
@@ -44,4 +40,6 @@ def warn_once(topic: str, message: str) -> None:
     """Log one warning per topic and process, however many tasks meet the same trouble."""
     if topic not in _warned:
         _warned.add(topic)
+        from trident_flows.model.log import logger  # Late, to keep the decorator quick to import.
+
         logger.warning("Trident: %s", message)

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 NEAR_LIMIT = 0.9
 # The share of jobs that may hit OOM, unless the user says otherwise.
 DEFAULT_RISK = 0.03
+# What is watched for drift.
+PEAK_MEMORY = "peak_memory"
+METRICS = (PEAK_MEMORY, "runtime")
 # What torch and CuPy raise when a device is full.
 GPU_OOM_ERROR = "OutOfMemoryError"
 

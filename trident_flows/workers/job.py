@@ -9,12 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from trident_flows.advisor.recorder import start_record
-from trident_flows.model.errors import (
-    InfeasiblePlanError,
-    TaskKilledError,
-    TaskOutOfMemoryError,
-    logger,
-)
+from trident_flows.model.errors import InfeasiblePlanError, TaskKilledError, TaskOutOfMemoryError
+from trident_flows.model.log import logger
 from trident_flows.model.records import Attempt, Grant, Launch, Recommendation, Status
 from trident_flows.model.units import MIB, format_memory
 from trident_flows.planning.problem import Option, misfit

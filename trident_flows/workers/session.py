@@ -12,7 +12,8 @@ from trident_flows.advisor.observation import close_idle_monitors
 from trident_flows.advisor.run_advisor import RunAdvisor
 from trident_flows.advisor.run_plan import Demand, Revision, RunPlan
 from trident_flows.history.location import Location
-from trident_flows.model.errors import InfeasiblePlanError, logger, warn_once
+from trident_flows.model.errors import InfeasiblePlanError, warn_once
+from trident_flows.model.log import logger
 from trident_flows.model.records import Alarm, Declaration, Launch, Run
 from trident_flows.profiling.cgroup import own_cgroup
 from trident_flows.profiling.monitor import Monitor

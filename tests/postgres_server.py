@@ -1,12 +1,9 @@
-import glob
 import os
 import shutil
 import subprocess
-import tempfile
 import uuid
 
-import pytest
-from support import free_port, missing
+from support import free_port
 
 
 class Postgres:
@@ -38,22 +35,3 @@ class Postgres:
         name = f"test_{uuid.uuid4().hex}"
         self._run("createdb", "-h", "127.0.0.1", "-p", str(self.port), "-U", "trident", name)
         return f"postgresql://trident:hunter2@127.0.0.1:{self.port}/{name}"
-
-
-@pytest.fixture(scope="session")
-def postgres():
-    found = sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb")) or [shutil.which("initdb")]
-    if not found[-1]:
-        missing("PostgreSQL")
-    with tempfile.TemporaryDirectory() as folder:
-        server = Postgres(os.path.dirname(os.path.realpath(found[-1])), folder)
-        server.start()
-        yield server
-        server.stop()
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def either_store(request, monkeypatch):
-    """Points TRIDENT_DB at an empty store of each kind in turn."""
-    if request.param == "postgres":
-        monkeypatch.setenv("TRIDENT_DB", request.getfixturevalue("postgres").new_database())

@@ -1,0 +1,69 @@
+import os
+import signal
+import time
+from datetime import timedelta
+
+from airflow.providers.standard.operators.empty import EmptyOperator
+from airflow.providers.standard.operators.python import PythonOperator
+from airflow.sdk import dag, task
+from airflow.sdk.exceptions import AirflowSkipException
+
+from airflow_provider.operators import TridentDriftCheckOperator
+from trident_flows import trident_task
+
+
+@trident_task
+def helper():
+    return len(b"x" * 2**27)
+
+
+class KubernetesPodOperator(PythonOperator):
+    """Stands in for the real one, which is known by this name."""
+
+
+@dag
+def endings():
+    @task(retries=1, retry_delay=timedelta(0))
+    def flaky(ti=None):
+        if ti.try_number == 1:
+            raise KeyError
+        return helper()
+
+    @task
+    def skips():
+        raise AirflowSkipException
+
+    @task
+    def killed():
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    @task
+    def secret_work():
+        return 1
+
+    flaky(), skips(), killed(), secret_work()
+    KubernetesPodOperator(task_id="launcher", python_callable=lambda: None)
+
+
+@dag
+def greedy():
+    @task
+    def eats():
+        return len([(b"x" * 2**25, time.sleep(0.01)) for _ in range(200)])
+
+    eats()
+
+
+@dag
+def checks():
+    TridentDriftCheckOperator(task_id="warn", tasks=["drift*", "misspelt"])
+    TridentDriftCheckOperator(task_id="fail", tasks="drifting", on_drift="fail")
+    TridentDriftCheckOperator(task_id="calm", tasks="drifting", metrics="runtime", on_drift="fail")
+    branch = TridentDriftCheckOperator(
+        task_id="branch", tasks="drifting", on_drift="branch", if_drift="act", if_steady="rest"
+    )
+    branch >> [EmptyOperator(task_id="act"), EmptyOperator(task_id="rest")]
+
+
+endings(), greedy(), checks()
