@@ -216,6 +216,12 @@ def test_a_task_that_really_grows_is_not_held_back(growth, most_ooms):
     assert np.median([play.sizes[0] / play.job.peak_memory_bytes for play in plays]) < 1.25
 
 
+def test_a_long_settled_size_still_rises_when_the_risk_is_lowered():
+    peaks = np.random.default_rng(0).normal(1000, 40, 400)
+    history = [attempt(peak, granted_memory_bytes=1140 * MIB) for peak in peaks]
+    assert mib(history) <= 1140 < mib(history, risk=0.001)
+
+
 def test_an_edit_keeps_history_but_widens_the_size():
     history = steady(1000)
     assert 1.2 * mib(history) < mib(history, code="v2") < 2 * mib(history)

@@ -50,7 +50,8 @@ class Model:
 
 
 def test_either_order_of_decorators_called_or_submitted():
-    @trident_task(memory="300Mi")
+    # Well above this process's own size, which is the peak of the direct call.
+    @trident_task(memory="1024Mi")
     @task(retries=2)
     def above(value):
         return value
@@ -65,7 +66,7 @@ def test_either_order_of_decorators_called_or_submitted():
     ]
     records = history()
     assert [a.task for a in records] == ["above", "above", "add", "add"]
-    assert [a.granted_memory_bytes for a in records[:2]] == [None, 300 * MIB]
+    assert [a.granted_memory_bytes for a in records[:2]] == [None, 1024 * MIB]
     assert {(a.pipeline, a.run_id, a.try_number) for a in records} == {
         ("test", records[0].run_id, 1)
     }

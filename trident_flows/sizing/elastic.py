@@ -23,7 +23,7 @@ MOST_STEPS = 20
 RESPITE = 20
 
 
-def held_grant(peaks: Vector, grants: Vector, was_ours: bool) -> float | None:
+def held_grant(peaks: Vector, grants: Vector, was_ours: bool, risk: float) -> float | None:
     """The grant to hold a task at, given its successes on like inputs since its last OOM."""
     shares = peaks / grants
     unfilled = np.flatnonzero(~((shares >= FILLED[0]) & (shares <= FILLED[1])))
@@ -35,7 +35,12 @@ def held_grant(peaks: Vector, grants: Vector, was_ours: bool) -> float | None:
         return None
     latest = peaks[starts[0] :]
     by_itself = _growth(latest)
-    if was_ours and len(grants) >= LONG_RUN and grants[-1] < CREEP * grants[-LONG_RUN]:
+    # Fewer runs without an OOM would not show that the grant is safe enough for the risk.
+    if (
+        was_ours
+        and len(grants) >= max(LONG_RUN, 3 / risk)
+        and grants[-1] < CREEP * grants[-LONG_RUN]
+    ):
         shares = peaks[-LONG_RUN:] / grants[-LONG_RUN:]
         is_outgrown = _middle(shares[-5:]) > max(1.0, 1.02 * _middle(shares))
         return None if is_outgrown else float(grants[-LONG_RUN:].max())

@@ -144,7 +144,7 @@ class Fit:
         most = top + 4
         if job.declared_bytes and measured_top <= math.log(job.declared_bytes) + 1e-9:
             most = min(most, math.log(job.declared_bytes))
-        price = PRICE * (DEFAULT_RISK / job.risk) ** 1.5
+        price = PRICE * (DEFAULT_RISK / job.risk) ** 2
         terms = Terms(least, most, price, job.risk * (1 + EARLY_RUNS / self.count))
         return odds, terms, self._mean * math.exp(level), notes
 

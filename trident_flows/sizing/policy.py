@@ -99,8 +99,10 @@ class Policy:
             decision.step("evidence", None, text)
         default = bounds.default_bytes if resource is Resource.MEMORY else 0
         self._from_history(decision, launch, resource, default)
-        if (held := track.held_grant(launch)) and decision.size > held:
-            text = f"it fills whatever it is granted, so it is held at {format_memory(held)}"
+        if (held := track.held_grant(launch, self._cascade.risk)) and decision.size > held:
+            text = (
+                f"it has filled each grant without an OOM, so it is held at {format_memory(held)}"
+            )
             decision.step("hold", held, text)
         floors = [(0.0 if decision.size in (0, declared) else MIN_BYTES, "the smallest request")]
         if oom := track.worst_oom(launch):

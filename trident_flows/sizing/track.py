@@ -157,7 +157,7 @@ class Track:
         by_code = self._same_code(launch.fingerprint)[1] >= MIN_SAMPLES
         return self._ooms.worst(launch.input_bytes, launch.fingerprint if by_code else None)
 
-    def held_grant(self, launch: Launch) -> float | None:
+    def held_grant(self, launch: Launch, risk: float) -> float | None:
         """The most that the task should get, if it only fills what it is given."""
         table = self._window()
         if self._respite or not (
@@ -169,7 +169,7 @@ class Track:
         alike = ~is_unlike & (table[_CODE] == _code(launch.fingerprint))
         alike &= table[_ENDED] > self._last_oom
         was_ours = table[_GRANT, -1] != self._resource.requested(self._latest)
-        return held_grant(table[_PEAK, alike], table[_GRANT, alike], was_ours)
+        return held_grant(table[_PEAK, alike], table[_GRANT, alike], was_ours, risk)
 
     def cores(self, fingerprint: str | None) -> Vector:
         """The cores that each success kept busy."""
