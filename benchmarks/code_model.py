@@ -77,10 +77,7 @@ class Fold:
         self.fitter = Fitter([examples[i] for i in blocks.train], [examples[i] for i in later])
 
     def ours(self, model, **embeddings):
-        policy = Policy(model=model)
-        for encoder, vectors in ({TOKENS: self.tokens} | embeddings).items():
-            policy.embeddings[encoder].update(vectors)
-        return Ours(policy, {})
+        return Ours(Policy(model=model, embeddings={TOKENS: self.tokens} | embeddings), {})
 
     def play(self, sizer):
         return replay(self.past + self.future, sizer)[len(self.past) :]

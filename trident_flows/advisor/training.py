@@ -1,7 +1,7 @@
 """Trains on a store's history, and keeps the result only if it is better."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from trident_flows.advisor.advisor import Advisor
@@ -15,7 +15,6 @@ from trident_flows.learning.judging import Verdict, judge
 from trident_flows.learning.progress import Progress, ticker
 from trident_flows.model.errors import ModelError
 from trident_flows.model.records import Attempt
-from trident_flows.sizing.curve import Vector
 from trident_flows.sizing.model import Model
 from trident_flows.sizing.policy import Policy
 from trident_flows.sizing.tokens import TOKENS, token_vector
@@ -55,7 +54,7 @@ def train(
         embeddings[reader.encoder] = learnt.embeddings(reader.encoder, texts)
 
     def sizer(model: Model) -> Ours:
-        return Ours(_policy(risk, model, embeddings), alarms)
+        return Ours(Policy(risk, model, embeddings), alarms)
 
     def test(model: Model, stage: str) -> list[Play]:
         plays = replay(jobs, sizer(model), ticker(stage, len(jobs), progress))
@@ -77,10 +76,9 @@ def train(
         test(current, "Testing the current model"), test(model, "Testing the new one"), risk
     )
     if verdict.is_better:
-        adapter = None
-        if len(readers) > 1:
+        adapter = getattr(encoder, "adapter", None) if len(readers) > 1 else None
+        if adapter:  # A frozen encoder's embeddings are saved already.
             learnt.save_embeddings(encoder.name, embeddings[encoder.name])
-            adapter = getattr(encoder, "adapter", None)
         learnt.adopt(StoredModel(time.time(), model.to_data()), adapter)
     return Training(blocks, len(texts), model, verdict)
 
@@ -99,10 +97,3 @@ def embed(advisor: Advisor, progress: Progress) -> tuple[str | None, int]:
 
 def _codes(jobs: Sequence[Attempt]) -> set[str]:
     return {job.fingerprint for job in jobs if job.fingerprint}
-
-
-def _policy(risk: float, model: Model, embeddings: Mapping[str, Mapping[str, Vector]]) -> Policy:
-    policy = Policy(risk, model)
-    for encoder, vectors in embeddings.items():
-        policy.embeddings[encoder].update(vectors)
-    return policy

@@ -61,7 +61,8 @@ class Trace:
         trace = Trace(str(advisor.store.location))
         for row, attempt in enumerate(advisor.store.attempts(last=last)):
             trace._add(row, attempt)
-        trace.texts = advisor.store.learnt.sources(advisor.store.fingerprints())
+        codes = {job.fingerprint for job in trace.jobs.values() if job.fingerprint}
+        trace.texts = advisor.store.learnt.sources(codes)
         return trace
 
     def _add(self, row: int, attempt: Attempt | None) -> None:

@@ -65,7 +65,7 @@ def collect(jobs: Sequence[Attempt], ours: Ours, progress: Progress) -> list[Exa
 
         def first(self, launch: Launch, run: str | None) -> Guess:
             ours.check_drift(launch, run)
-            resources = list(Resource) if launch.declared.gpus else [Resource.MEMORY]
+            resources = Resource.used_by(launch.declared)
             decisions = {r: ours.policy.decide(launch, r, Bounds()) for r in resources}
             guess = Guess(decisions[Resource.MEMORY].size, 0.0)
             # The odds are large, and of no use here.

@@ -15,7 +15,7 @@ from trident_flows.model.records import (
 from trident_flows.model.units import format_memory, round_up_mib
 from trident_flows.sizing.book import Book
 from trident_flows.sizing.borrowing import MIN_TASKS, Digest
-from trident_flows.sizing.cascade import Cascade, Decision
+from trident_flows.sizing.cascade import Cascade, Decision, Embeddings
 from trident_flows.sizing.cpu import recommend_cpus
 from trident_flows.sizing.curve import Vector
 from trident_flows.sizing.model import Model
@@ -28,10 +28,17 @@ from trident_flows.sizing.track import MIN_SAMPLES
 class Policy:
     """It knows only what it has been told, so it cannot look ahead. Not thread-safe."""
 
-    def __init__(self, risk: float = DEFAULT_RISK, model: Model | None = None) -> None:
+    def __init__(
+        self,
+        risk: float = DEFAULT_RISK,
+        model: Model | None = None,
+        embeddings: Embeddings | None = None,
+    ) -> None:
         self.model = model or Model()
         # By encoder, then by fingerprint.
         self.embeddings: dict[str, dict[str, Vector]] = defaultdict(dict)
+        for encoder, vectors in (embeddings or {}).items():
+            self.embeddings[encoder].update(vectors)
         self._cascade = Cascade(self.model, self.embeddings, risk)
         self._books = {resource: Book(resource, self.embeddings[TOKENS]) for resource in Resource}
 
@@ -60,7 +67,7 @@ class Policy:
 
     def would_borrow(self, launch: Launch) -> bool:
         """Whether other tasks have a bearing on this one's size."""
-        resources = list(Resource) if launch.declared.gpus else [Resource.MEMORY]
+        resources = Resource.used_by(launch.declared)
         tracks = (self._books[resource].track(launch.declared.task) for resource in resources)
         return any(len(t) < MIN_SAMPLES or t.is_newly_edited(launch.fingerprint) for t in tracks)
 

@@ -13,6 +13,10 @@ class Resource(StrEnum):
     MEMORY = "memory"
     GPU_MEMORY = "gpu_memory"
 
+    @staticmethod
+    def used_by(declaration: Declaration) -> list["Resource"]:
+        return list(Resource) if declaration.gpus else [Resource.MEMORY]
+
     def declared(self, declaration: Declaration) -> int | None:
         if self is Resource.MEMORY:
             return declaration.memory_bytes

@@ -56,17 +56,7 @@ class Track:
         resource = self._resource
         self.shared += attempt.shared_process
         if resource.ran_out(attempt):
-            self._ooms.add(attempt, int(self._window()[_PEAK].max(initial=0)))
-            self._last_oom = attempt.time
-            if self._latest and resource.granted(attempt) == resource.granted(self._latest):
-                self._respite = RESPITE
-            was_lowered = (resource.granted(attempt) or math.inf) < (
-                resource.requested(attempt) or 0
-            )
-            is_first_try = (attempt.try_number or 1) == 1
-            self._cold_ooms += (
-                was_lowered and is_first_try and attempt.started <= self._first_success
-            )
+            self._add_oom(attempt)
         if attempt.status is not Status.SUCCEEDED:
             return
         self._ooms.succeeded(attempt)
@@ -98,6 +88,16 @@ class Track:
         self._ooms.forget_before(
             self._table[_ENDED, self._first] if len(self) == WINDOW else -math.inf
         )
+
+    def _add_oom(self, attempt: Attempt) -> None:
+        self._ooms.add(attempt, int(self._window()[_PEAK].max(initial=0)))
+        self._last_oom = attempt.time
+        granted, requested = self._resource.granted(attempt), self._resource.requested(attempt)
+        if self._latest and granted == self._resource.granted(self._latest):
+            self._respite = RESPITE
+        was_lowered = (granted or math.inf) < (requested or 0)
+        is_first_try = (attempt.try_number or 1) == 1
+        self._cold_ooms += was_lowered and is_first_try and attempt.started <= self._first_success
 
     def forget_before(self, time: float) -> None:
         """After a drift. The newest sample always stays."""
