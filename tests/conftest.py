@@ -1,18 +1,19 @@
-import glob
 import os
-import shutil
-import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from postgres_server import Postgres
-from support import limited_cgroup, missing
+from postgres_server import postgres_server
+from support import limited_cgroup
 
 from trident_flows.advisor import observation, recorder
 from trident_flows.model import errors
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH")])
+)
 
 
 @pytest.fixture(autouse=True)
@@ -21,10 +22,14 @@ def store_path(tmp_path, monkeypatch):
     path = tmp_path / "store" / "history.db"
     monkeypatch.setenv("TRIDENT_DB", str(path))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    monkeypatch.setenv("TRIDENT_SETTINGS", os.devnull)
     for name in (
         "TRIDENT_MODE",
         "TRIDENT_RISK",
         "TRIDENT_STORE_SOURCE",
+        "TRIDENT_RETENTION_DAYS",
+        "TRIDENT_MEMORY_PRICE",
+        "TRIDENT_CURRENCY",
         "KUBERNETES_SERVICE_HOST",
         "CUDA_VISIBLE_DEVICES",
     ):
@@ -45,14 +50,8 @@ def memory_cgroup():
 
 @pytest.fixture(scope="session")
 def postgres():
-    found = sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb")) or [shutil.which("initdb")]
-    if not found[-1]:
-        missing("PostgreSQL")
-    with tempfile.TemporaryDirectory() as folder:
-        server = Postgres(os.path.dirname(os.path.realpath(found[-1])), folder)
-        server.start()
+    with postgres_server() as server:
         yield server
-        server.stop()
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -1,9 +1,27 @@
+import glob
 import os
 import shutil
 import subprocess
+import tempfile
 import uuid
+from contextlib import contextmanager, suppress
 
-from support import free_port
+import psutil
+from support import free_port, missing
+
+
+@contextmanager
+def postgres_server():
+    found = sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb")) or [shutil.which("initdb")]
+    if not found[-1]:
+        missing("PostgreSQL")
+    with tempfile.TemporaryDirectory() as folder:
+        server = Postgres(os.path.dirname(os.path.realpath(found[-1])), folder)
+        server.start()
+        try:
+            yield server
+        finally:
+            server.stop()
 
 
 class Postgres:
@@ -28,8 +46,26 @@ class Postgres:
         options = f"-h 127.0.0.1 -p {self.port} -k '' -c fsync=off"
         self._run("pg_ctl", "-D", "data", "-l", "log", "-o", options, "-w", "start")
 
-    def stop(self):
-        self._run("pg_ctl", "-D", "data", "-m", "fast", "-w", "stop")
+    def stop(self, mode="fast"):
+        """`immediate` is a crash: the next start recovers from the log."""
+        self._run("pg_ctl", "-D", "data", "-m", mode, "-w", "stop")
+
+    @contextmanager
+    def frozen(self):
+        """Every process of the server is stopped, so connections open and nothing answers."""
+        with open(os.path.join(self._folder, "data", "postmaster.pid")) as file:
+            main = psutil.Process(int(file.readline()))
+        main.suspend()
+        processes = [main, *main.children()]
+        try:
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.suspend()
+            yield
+        finally:
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.resume()
 
     def new_database(self):
         name = f"test_{uuid.uuid4().hex}"

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
+import forked_command
 import pytest
 
 from trident_flows.advisor.advisor import Advisor
@@ -31,6 +33,12 @@ def missing(program):
     if os.environ.get("CI"):
         pytest.fail(f"{program} is not installed, but CI must have it")
     pytest.skip(f"{program} is not installed")
+
+
+def server_program(name):
+    """From where `make` installs servers, else from the PATH."""
+    installed = Path(__file__).parents[1] / ".venv" / "servers" / "bin"
+    return shutil.which(name, path=installed) or shutil.which(name) or missing(name)
 
 
 def free_port():
@@ -66,6 +74,7 @@ def limited_cgroup(name):
                 (outer / limit).write_text(str(size))
         return lambda: members.write_text("0")
 
+    limited_to.folder = members.parent
     try:
         yield limited_to
     finally:
@@ -96,8 +105,12 @@ def start_script(folder, source, **options):
 
 
 def trident(*arguments, check=True):
-    command = [sys.executable, "-m", "trident_flows", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True)
+    words = list(map(str, arguments))
+    if words[:1] in (["run"], ["doctor"]):  # They measure and examine the process that they are in.
+        command = [sys.executable, "-m", "trident_flows", *words]
+        done = subprocess.run(command, capture_output=True, text=True)
+    else:
+        done = forked_command.run(words)
     assert not check or done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done
@@ -110,6 +123,12 @@ def trident_json(*arguments):
 def history(task=None):
     with Advisor(locate()) as advisor:
         return list(advisor.store.attempts(task))
+
+
+def last_plan():
+    with Advisor(locate()) as advisor:
+        overview = advisor.store.overview
+        return overview.plans(overview.latest_runs(1)[0])[-1]
 
 
 def summary(task, input_bytes=None):

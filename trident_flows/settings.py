@@ -1,11 +1,27 @@
-"""Settings from the environment. They are read at each use, never at import."""
+"""Every setting is taken from its argument, else the environment, else the settings file.
 
+They are read at each use, never at import. A file is read once by each process.
+"""
+
+import math
 import os
 from collections.abc import Callable
 from enum import StrEnum
+from functools import lru_cache
+from typing import Any, NamedTuple
 
-from trident_flows.model.errors import SettingError
+from trident_flows.model.errors import SettingError, suggest
 from trident_flows.model.records import DEFAULT_RISK
+
+FILE_VARIABLE, FILE_NAME = "TRIDENT_SETTINGS", "trident.toml"
+MAX_FILE_BYTES = 2**16
+# The keys of the file. Each is also a variable, in capitals after TRIDENT_.
+KEYS = ("db", "mode", "risk", "store_source", "retention_days", "memory_price", "currency")
+_VARIABLES = (*(f"TRIDENT_{key.upper()}" for key in KEYS), FILE_VARIABLE, "TRIDENT_CONFIG")
+# Our processes pass these to each other.
+_INTERNAL = ("TRIDENT_LAUNCH", "TRIDENT_LAUNCH_CLAIMED", "TRIDENT_NEEDS_FILE", "TRIDENT_PREFECT")
+# For a GiB-hour: roughly what the large clouds charge for a container's memory, in dollars.
+DEFAULT_PRICE = 0.005
 
 _ask_host: Callable[[], str] = str
 
@@ -17,42 +33,146 @@ class Mode(StrEnum):
     APPLY = "apply"
 
 
+class Setting(NamedTuple):
+    # Where it was written, for an error to name.
+    place: str
+    value: Any
+
+    def refused(self, rule: str) -> SettingError:
+        return SettingError(f"{self.place}={self.value!r} must be {rule}")
+
+
+def lookup(key: str, chosen: Any = None, default: Any = None) -> Setting:
+    if chosen is not None:
+        return Setting(key, chosen)
+    variable = f"TRIDENT_{key.upper()}"
+    if value := os.environ.get(variable, "").strip():
+        return Setting(variable, value)
+    if (path := settings_file()) and key in (values := _read(path)):
+        return Setting(f"{path}: {key}", values[key])
+    return Setting("", default)
+
+
 def resolve_mode(chosen: str | None, default: Mode) -> Mode:
-    """The argument, else `TRIDENT_MODE`, else `default`."""
-    name = "TRIDENT_MODE" if chosen is None else "mode"
-    value = os.environ.get(name, "").strip() or default if chosen is None else chosen
+    found = lookup("mode", chosen, default)
     try:
-        return Mode(str(value).lower())
+        return Mode(str(found.value).lower())
     except ValueError:
-        raise SettingError(f"{name}={value!r} must be one of {', '.join(Mode)}") from None
+        raise found.refused(f"one of {', '.join(Mode)}") from None
 
 
 def resolve_risk(chosen: float | str | None = None) -> float:
-    """The share of jobs that may hit OOM: the argument, else `TRIDENT_RISK`, else the default."""
-    name = "TRIDENT_RISK" if chosen is None else "risk"
-    value = os.environ.get(name, "").strip() or DEFAULT_RISK if chosen is None else chosen
-    text = str(value).strip()
-    try:
-        risk = float(text[:-1]) / 100 if text.endswith("%") else float(text)
-    except ValueError:
-        risk = 0.0
+    """The share of jobs that may hit OOM."""
+    found = lookup("risk", chosen, DEFAULT_RISK)
+    text = str(found.value).strip()
+    risk = _number(text[:-1]) / 100 if text.endswith("%") else _number(text)
     if not 0.0001 <= risk <= 0.5:
-        raise SettingError(f"{name}={value!r} must be from 0.0001 to 0.5; 0.01 or '1%' is 1 in 100")
+        raise found.refused("from 0.0001 to 0.5; 0.01 or '1%' is 1 in 100")
     return risk
 
 
 def stores_source() -> bool:
-    value = os.environ.get("TRIDENT_STORE_SOURCE", "").strip().lower() or "true"
-    if value not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
-        raise SettingError(f"TRIDENT_STORE_SOURCE={value!r} must be true or false")
-    return value in ("true", "yes", "on", "1")
+    found = lookup("store_source", default=True)
+    word = str(found.value).lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise found.refused("true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def resolve_retention(chosen: float | None = None) -> float:
+    """In days."""
+    found = lookup("retention_days", chosen, 90)
+    if not 0 <= (days := _number(found.value)) < 1e6:
+        raise found.refused("a number of days, 0 or more")
+    return days
+
+
+def resolve_price(chosen: float | str | None = None) -> float:
+    found = lookup("memory_price", chosen, DEFAULT_PRICE)
+    if not 0 <= (price := _number(found.value)) < 1e9:
+        raise found.refused("what a GiB-hour costs, as a plain number such as 0.005")
+    return price
+
+
+def resolve_currency(chosen: str | None = None) -> str:
+    found = lookup("currency", chosen, "USD")
+    if not (isinstance(found.value, str) and found.value.isprintable() and len(found.value) < 9):
+        raise found.refused("a short name such as EUR")
+    return found.value
 
 
 def store_setting() -> str:
-    return os.environ.get("TRIDENT_DB", "").strip() or _ask_host()
+    """An orchestrator's own configuration ranks between the environment and the file."""
+    return os.environ.get("TRIDENT_DB", "").strip() or _ask_host() or lookup("db", None, "").value
 
 
 def use_store_from(ask: Callable[[], str]) -> None:
-    """Let an orchestrator's own configuration name the store, where `TRIDENT_DB` does not."""
     global _ask_host
     _ask_host = ask
+
+
+def check_settings() -> None:
+    """So that a wrong one fails where tasks are defined, and not in the night."""
+    for name in unknown_variables():
+        # Other software shares the prefix, so only a near miss is taken for ours.
+        alike = [each for each in _VARIABLES if sorted(each) == sorted(name)]
+        tails = [each.removeprefix("TRIDENT_") for each in _VARIABLES]
+        if alike or suggest(name.removeprefix("TRIDENT_"), tails, "", cutoff=0.85):
+            raise SettingError(f"{name} is not a setting; {suggest(name, alike or _VARIABLES)}")
+    if path := settings_file():
+        _read(path)
+    resolve_mode(None, Mode.ADVISE)
+    resolve_risk()
+    stores_source()
+
+
+def unknown_variables() -> list[str]:
+    ours = (name for name in os.environ if name.startswith("TRIDENT_"))
+    return sorted(name for name in ours if name not in _VARIABLES + _INTERNAL)
+
+
+def settings_file() -> str | None:
+    names = (FILE_VARIABLE, "XDG_CONFIG_HOME", "HOME")
+    return _find_file(*(os.environ.get(name, "").strip() for name in names))
+
+
+# Cached, so that a task which changes directory does not change its settings.
+@lru_cache(maxsize=8)
+def _find_file(named: str, config_home: str, _home: str) -> str | None:
+    if named:
+        return os.path.abspath(os.path.expanduser(named))
+    own = os.path.join(config_home or os.path.expanduser("~/.config"), "trident-flows", FILE_NAME)
+    return next((os.path.abspath(path) for path in (FILE_NAME, own) if os.path.isfile(path)), None)
+
+
+@lru_cache(maxsize=8)
+def _read(path: str) -> dict[str, Any]:
+    if path == os.devnull:
+        return {}
+    import tomllib
+
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {MAX_FILE_BYTES:,} bytes")
+        is_wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+        values = tomllib.loads(content.decode("utf-16" if is_wide else "utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise SettingError(f"cannot read the settings in {path}: {cause}") from None
+    for key, value in values.items():
+        if key not in KEYS:
+            raise SettingError(f"{path}: unknown key {key!r}; {suggest(key.lower(), KEYS)}")
+        if isinstance(value, dict | list) or (key == "db" and not isinstance(value, str)):
+            raise SettingError(f"{path}: {key} must be one value, with text in quotes")
+    if (db := values.get("db", "").strip()) and not {":", "="} & set(db):
+        values["db"] = os.path.join(os.path.dirname(path), os.path.expanduser(db))
+    return values
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(str(value))
+    except ValueError:
+        return math.nan

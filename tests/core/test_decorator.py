@@ -201,6 +201,8 @@ def test_a_wrong_option_fails_where_it_is_written(options, message):
 def test_a_name_given_by_position_is_explained():
     with pytest.raises(SettingError, match="did you mean name='render'"):
         trident_task("render")
+    with pytest.raises(SettingError, match="did you mean memory='2Gi'"):
+        trident_task("2Gi")
 
 
 @pytest.mark.parametrize(

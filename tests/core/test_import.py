@@ -50,6 +50,13 @@ def test_files_as_people_save_them(tmp_path, content):
     )
 
 
+def test_a_row_of_totals_is_refused_but_a_task_may_be_called_total(tmp_path):
+    rows = f"{HEADER}\na,10,20,300\nb,30,40,500\n"
+    assert read(tmp_path, rows + "total,50,60,700")[-1].task == "total"
+    with pytest.raises(InputFileError, match="line 4: this is the total"):
+        read(tmp_path, rows + "Total,40,60,800")
+
+
 def test_every_column(tmp_path):
     [first, second] = read(
         tmp_path,

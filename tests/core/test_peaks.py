@@ -2,14 +2,27 @@
 
 import os
 import signal
+import subprocess
 import sys
+import time
 import types
 
 import pytest
-from support import MIB, history, linux_only, run_script, start_script, summary, wait_until
+from support import (
+    MIB,
+    attempt,
+    history,
+    linux_only,
+    run_script,
+    start_script,
+    store,
+    summary,
+    wait_until,
+)
 
 from trident_flows import trident_task
-from trident_flows.profiling import gpu
+from trident_flows.history.location import locate
+from trident_flows.profiling import board, gpu, monitor_process, proc
 
 pytestmark = linux_only
 
@@ -218,3 +231,25 @@ def test_a_real_oom_kill_is_recorded_and_remembered(tmp_path, memory_cgroup):
     wait_until(lambda: history()[0].status == "oom")
     assert history()[0].memory_limit_bytes == 200 * MIB
     assert summary("greedy").recommendation.memory_bytes >= 400 * MIB
+
+
+def test_an_oom_kill_still_counts_when_the_kernel_is_slow_to_free_the_process(
+    monkeypatch, tmp_path
+):
+    """An unreaped child stands for one whose memory is going, and whose end is not yet told."""
+    kills = types.SimpleNamespace(oom_kills=lambda: 0, memory_limit=lambda: None)
+    monkeypatch.setattr(monitor_process, "own_cgroup", lambda: kills)
+    monkeypatch.setattr(monitor_process, "GPU_INTERVAL_S", 0)
+    store([started := attempt(None, "running", ended=None, started=time.time())])
+    with open(tmp_path / "board", "w+b") as file, subprocess.Popen(["sleep", "60"]) as owner:
+        file.truncate(board.SIZE)
+        shared = board.Board(file.fileno())
+        shared.post(0, started.id, board.Request(owner.pid, 0))
+        loop = monitor_process._Loop(shared, owner.pid, 0, locate())
+        owner.kill()
+        wait_until(lambda: not proc.memory(owner.pid))
+        kills.oom_kills = lambda: 1
+        for _ in range(20):
+            loop._do_slow_work()
+        loop._bury()
+    assert [each.status for each in history()] == ["oom"]

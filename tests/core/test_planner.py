@@ -3,9 +3,14 @@ import random
 import sys
 
 import pytest
-from support import GIB, run_script
+from hypothesis import given
+from hypothesis import strategies as st
+from support import GIB, run_script, trident, trident_json
 
 from trident_flows import InfeasiblePlanError, SettingError
+from trident_flows.planning import milp, solver
+from trident_flows.planning.choice import choose_place
+from trident_flows.planning.places import Place
 from trident_flows.planning.planner import plan
 from trident_flows.planning.problem import Option, Pool, Stage
 
@@ -116,6 +121,26 @@ def test_large_plans_fit_on_real_nodes_and_print_nothing(seed, nodes, capfd):
     solved = plan(stages, pools)
     assert_placed(solved, stages, pools)
     assert solved.gap < (0.02 if nodes >= 200 else 0.25)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("most", [None, 60])
+def test_a_plan_too_large_for_the_search_is_rounded_from_fractions(most, monkeypatch, capfd):
+    def in_vain(model, _):
+        solver.optimise(model, 1)
+        return "NO_SOLUTION_FOUND"  # As it really ends, on plans too slow to test.
+
+    monkeypatch.setattr(milp, "optimise", in_vain)
+    r = random.Random(1)
+    pools = [pool(f"p{n}", 20, r.choice([16, 64]), r.choice([64, 256])) for n in range(4)]
+    stages = []
+    for n in range(40):
+        needs = r.choice([1, 2, 4]), r.choice([1, 4, 8])
+        options = {each.name: option(r.uniform(0.1, 2), *needs) for each in pools}
+        stages.append(Stage(f"s{n}", options, max_replicas=most))
+    solved = plan(stages, pools)
+    assert_placed(solved, stages, pools)
+    assert solved.gap < 0.1 and max(replicas(solved).values()) <= (most or 10**6)
     assert capfd.readouterr() == ("", "")
 
 
@@ -258,3 +283,70 @@ def test_figures_of_wildly_different_sizes(seed):
         ]
         solved = plan(stages, pools)
         assert all(1 <= replicas(solved)[s.name] <= (s.max_replicas or s.items) for s in stages)
+
+
+@given(
+    sizes=st.lists(st.integers(1, 8), min_size=2, max_size=4),
+    held=st.lists(st.tuples(st.integers(0, 3), st.integers(1, 4)), max_size=8),
+    need=st.integers(1, 4),
+)
+def test_one_more_run_goes_to_the_best_pool_that_has_room(sizes, held, need):
+    places = [Place(Pool(str(n), 1, 64, (4 + size) * GIB)) for n, size in enumerate(sizes)]
+    free, running = [4 + size for size in sizes], []
+    for pool, size in held:
+        if pool < len(free) and size <= free[pool]:
+            free[pool] -= size
+            running.append((str(pool), Option(1, 1, size * GIB)))
+    best = next((n for n, room in enumerate(free) if room >= need), 0)
+    assert choose_place(Option(1, 1, need * GIB), places, running) == places[best]
+
+
+@given(st.integers(0, 10**6))
+def test_least_replicas_loads_and_named_resources_hold_in_the_best_plan(seed):
+    draw = random.Random(seed)
+    node = Pool("cpu", draw.randint(1, 2), 6, 64 * GIB, resources={"TPU": draw.randint(2, 3)})
+    stages = [
+        Stage(
+            name,
+            {
+                "cpu": Option(
+                    draw.uniform(0.2, 2), 1, GIB, resources={"TPU": 1} if name < "c" else {}
+                )
+            },
+            min_replicas=draw.randint(1, 1 + 2 * (name == "c")),
+            load=draw.choice([0.5, 1, 3]),
+        )
+        for name in "abc"
+    ]
+    best = max(
+        min(
+            n / (s.load * s.options["cpu"].seconds_per_item)
+            for n, s in zip(counts, stages, strict=True)
+        )
+        for counts in itertools.product(range(1, 13), repeat=3)
+        if sum(counts) <= 6 * node.nodes
+        and sum(counts[:2]) <= node.resources["TPU"] * node.nodes
+        and counts[2] >= stages[2].min_replicas
+    )
+    solved = plan(stages, [node])
+    assert solved.items_per_second == pytest.approx(best, rel=0.006)
+    assert replicas(solved)["c"] >= stages[2].min_replicas
+    for layout in solved.overlaps[0].layouts:
+        assert sum(layout.replicas.get(name, 0) for name in "ab") <= node.resources["TPU"]
+
+
+def test_a_spec_may_have_fan_outs_least_replicas_and_named_resources(tmp_path):
+    (spec := tmp_path / "spec.yaml").write_text(
+        """
+        pools: [{name: tpu, cpus: 12, memory: 8Gi, resources: {TPU: 8}}]
+        stages:
+          - {name: list, seconds_per_item: 0.01, min_replicas: 2}
+          - {name: split, seconds_per_item: 1, fan_out: 4}
+          - {name: embed, seconds_per_item: 1, resources: {TPU: 1}}
+        """
+    )
+    found = trident_json("plan", spec)
+    assert [each["replicas"] for each in found["stages"].values()] == [2, 2, 8]
+    assert found["items_per_second"] == 2
+    spec.write_text(spec.read_text().replace("{TPU: 1}", "{NPU: 1}"))
+    assert "needs 1 of NPU and a node has 0" in trident("plan", spec, check=False).stderr

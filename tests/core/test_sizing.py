@@ -216,6 +216,14 @@ def test_a_task_that_really_grows_is_not_held_back(growth, most_ooms):
     assert np.median([play.sizes[0] / play.job.peak_memory_bytes for play in plays]) < 1.25
 
 
+def test_peaks_that_follow_inputs_are_not_taken_for_filled_grants():
+    history = [
+        attempt(130 + size, input_bytes=size * MIB, granted_memory_bytes=(145 + size) * MIB)
+        for size in (20, 60, 120) * 2
+    ]
+    assert "hold" not in [step.name for step in advise(history).steps]
+
+
 def test_a_long_settled_size_still_rises_when_the_risk_is_lowered():
     peaks = np.random.default_rng(0).normal(1000, 40, 400)
     history = [attempt(peak, granted_memory_bytes=1140 * MIB) for peak in peaks]

@@ -4,7 +4,7 @@ import pytest
 from support import attempt, history, run_script, start_script, trident, trident_json, wait_until
 
 from trident_flows import SettingError, trident_task
-from trident_flows.history import journal
+from trident_flows.history import journal, spool
 from trident_flows.history.journal import Journal
 from trident_flows.history.location import locate
 from trident_flows.history.store import Store
@@ -93,6 +93,19 @@ def test_damaged_lines_are_set_aside_and_block_nothing(store_path, caplog):
     assert len(history()) == 2
     assert (spool_of(store_path) / "rejected.txt").read_text().count("\n") == 3
     assert "3 damaged" in caplog.text
+
+
+def test_another_reader_is_warned_of_only_after_a_full_wait(monkeypatch, caplog):
+    monkeypatch.setattr(spool, "LOCK_WAIT_S", 0.1)
+    writer = Journal(locate())
+    writer.append(attempt())
+    writer.close()
+    with Store(locate()) as opened, spool.draining(locate()):
+        opened.drain(0)
+        assert not caplog.records
+        opened.drain(0.1)
+        assert "still draining" in caplog.text
+    assert len(history()) == 1
 
 
 def test_a_newer_journal_is_left_for_a_newer_reader(store_path):

@@ -42,7 +42,7 @@ def test_migrations_build_the_schema_that_the_code_uses(store):
 
 def test_records_come_back_whole(store):
     record = attempt(
-        task="'; DROP TABLE x; -- \u00e9\U0001f600", input_bytes=2**50, ended=2e9 + 0.123456
+        task="'; DROP TABLE x; -- \u00e9\U0001f600", input_bytes=2**50, ended=1.7e9 + 0.123456
     )
     run = Run("run", "flow", 1.0, 2.0, [{"items": 3}])
     store.write([record, run])
@@ -73,7 +73,9 @@ def test_a_presumption_gives_way_to_evidence(store):
     assert after(Heartbeat(start.id, at + 1, 2**40)) == ("running", 2**40)
     assert after(Heartbeat(start.id, at + 1, status=Status.LOST)) == ("lost", 2**40)
     assert after(Heartbeat(start.id, at + 2, 7)) == ("running", 2**40)
+    assert after(Heartbeat(start.id, at + 2, status=Status.LOST)) == ("lost", 2**40)
     assert after(Heartbeat(start.id, at + 3, status=Status.OOM)) == ("oom", 2**40)
+    assert after(Heartbeat(start.id, at + 3, status=Status.LOST)) == ("oom", 2**40)
     end = replace(start, status=Status.SUCCEEDED, ended=at + 4, peak_memory_bytes=8)
     assert after(end) == ("succeeded", 8)
 

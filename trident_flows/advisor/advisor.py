@@ -1,6 +1,5 @@
 """Answers questions about tasks from an up-to-date store."""
 
-import difflib
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -11,8 +10,18 @@ from trident_flows.advisor.briefing import Briefing, Evidence
 from trident_flows.history.location import Location
 from trident_flows.history.retention import Pruned
 from trident_flows.history.store import Store
-from trident_flows.model.errors import TridentError
-from trident_flows.model.records import Alarm, Attempt, Bounds, Declaration, Recommendation, Status
+from trident_flows.model.errors import TridentError, suggest
+from trident_flows.model.progress import Progress, silent
+from trident_flows.model.records import (
+    PINNED,
+    Alarm,
+    Attempt,
+    Bounds,
+    Declaration,
+    Recommendation,
+    Status,
+)
+from trident_flows.model.units import round_up_mib
 from trident_flows.settings import resolve_risk
 from trident_flows.sizing.policy import Policy
 from trident_flows.sizing.track import WINDOW
@@ -38,6 +47,14 @@ class Summary:
         """The highest peak that still counts."""
         peaks = (a.peak_memory_bytes or 0 for a in self.evidence.fresh() if a.has_own_peak)
         return max(peaks, default=None)
+
+    @property
+    def bytes_to_declare(self) -> int:
+        """A fixed size is not retried larger, so it also covers a peak that is rare."""
+        advice = self.recommendation
+        if advice.basis == PINNED or advice.memory_bytes >= (self.used_bytes or 0):
+            return advice.memory_bytes
+        return round_up_mib(1.03 * (self.used_bytes or 0))
 
     @property
     def ooms(self) -> int:
@@ -66,8 +83,10 @@ class Advisor:
         self.store.drain()
         upkeep.close_dead_attempts(self.store)
 
-    def check_drift(self, tasks: Collection[str] | None = None) -> None:
-        upkeep.check_drift(self.store, tasks)
+    def check_drift(
+        self, tasks: Collection[str] | None = None, progress: Progress = silent
+    ) -> None:
+        upkeep.check_drift(self.store, tasks, progress)
 
     def alarms(self, task: str | None = None) -> list[Alarm]:
         self.check_drift(None if task is None else [task])
@@ -104,6 +123,12 @@ class Advisor:
         return self.store.prune(time.time() - 86400 * older_than_days, WINDOW, dry_run)
 
     def describe_unknown(self, task: str) -> str:
-        close = difflib.get_close_matches(task, self.store.task_names(), n=1)
-        hint = f"; did you mean {close[0]!r}?" if close else ""
-        return f"no task named {task!r} in {self.store.location}{hint}"
+        known = self.store.task_names()
+        # Under Airflow, a function's name is only the end of its task's.
+        longer = [name for name in known if name.endswith(f".{task}")]
+        hint = suggest(task, longer, cutoff=0) if longer else suggest(task, known, "")
+        return f"no task named {task!r} in {self.store.location}{'; ' * bool(hint)}{hint}"
+
+    def require(self, task: str) -> None:
+        if not self.store.has_task(task):
+            raise UnknownTaskError(self.describe_unknown(task))

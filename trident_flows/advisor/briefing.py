@@ -14,21 +14,24 @@ from trident_flows.sizing.policy import Policy
 from trident_flows.sizing.resource import Resource
 from trident_flows.sizing.tokens import TOKENS
 from trident_flows.sizing.track import WINDOW
+from trident_flows.tuning.space import Tuned, Tuning
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """A task's latest successes and OOMs, oldest first, and its alarms."""
+    """A task's latest successes and OOMs, oldest first, its alarms, and what people chose."""
 
     task: str
     attempts: list[Attempt]
     alarms: list[Alarm]
+    pinned_bytes: int | None = None
+    accepted_until: float | None = None
 
     @staticmethod
     def read(store: Store, task: str) -> "Evidence":
         """As of the last check for drift."""
         attempts = store.finished(task, last=WINDOW, statuses=[Status.SUCCEEDED, Status.OOM])
-        return Evidence(task, attempts, store.alarms(task))
+        return Evidence(task, attempts, store.alarms(task), *store.choices.of(task))
 
     def stale_before(self, metric: str = PEAK_MEMORY) -> float | None:
         return max((a.started for a in self.alarms if a.metric == metric), default=None)
@@ -37,7 +40,16 @@ class Evidence:
         start = self.stale_before(metric)
         return [attempt for attempt in self.attempts if start is None or attempt.time >= start]
 
+    def tuned(self, request: Tuning, launch: Launch, may_try: bool = True) -> Tuned:
+        """Alarms are ignored: tuning itself moves a task's time and memory."""
+        from trident_flows.tuning.runs import choose
+
+        alike = [each for each in self.attempts if each.fingerprint == launch.fingerprint]
+        return choose(request, alike, launch.input_bytes, may_try)
+
     def tell(self, policy: Policy) -> None:
+        if self.pinned_bytes:
+            policy.pins[self.task] = self.pinned_bytes
         for attempt in self.attempts:
             policy.observe(attempt)
         if (start := self.stale_before()) is not None:

@@ -59,12 +59,18 @@ def _airflow_run() -> dict[str, Any] | None:
     return airflow_identifiers(context["ti"], context.get("task"))
 
 
+def airflow_task_run(instance: Any) -> str:
+    """The same for every try, which the instance's own id is not."""
+    index = "" if instance.map_index in (None, -1) else f"[{instance.map_index}]"
+    return f"{instance.dag_id}/{instance.run_id}/{instance.task_id}{index}"
+
+
 def airflow_identifiers(instance: Any, task: Any) -> dict[str, Any]:
     return {
         "origin": "airflow",
         "owner": getattr(task, "owner", None),
         "pipeline": instance.dag_id,
         "run_id": instance.run_id,
-        "task_run_id": str(instance.id),
+        "task_run_id": airflow_task_run(instance),
         "try_number": instance.try_number,
     }

@@ -8,10 +8,11 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from trident_flows.advisor import handover
 from trident_flows.advisor.recorder import recorder_for, start_record
 from trident_flows.history.location import Location
 from trident_flows.model.errors import warn_once
-from trident_flows.model.records import GPU_OOM_ERROR, Declaration, Status
+from trident_flows.model.records import Declaration, Status, error_name
 from trident_flows.model.units import MIB
 from trident_flows.profiling import proc
 from trident_flows.profiling.board import Request, Sample
@@ -86,6 +87,7 @@ class Observation:
             # An attempt's own calls are part of its work. Any other overlap spoils both peaks.
             for other in _process.open - self._enclosing:
                 other._shared = True
+            known["within_grant"] = handover.is_within_grant(declared.task)
             limit = _memory_limit(int(time.monotonic() / 5))
             self.attempt = start_record(
                 declared, memory_limit_bytes=limit, shared_process=self._shared, **known
@@ -96,12 +98,13 @@ class Observation:
             self._watch = monitor.watch(self.attempt.id, request) if monitor else None
             _process.open.add(self)
 
+    def note(self, **known: Any) -> None:
+        """Fields of the end record."""
+        self.attempt = replace(self.attempt, **known)
+
     def finish(self, error: BaseException | None, items: int | None = None) -> None:
-        name = type(error).__name__ if error else None
-        status = Status.FAILED if error else Status.SUCCEEDED
-        if isinstance(error, MemoryError) or (name == GPU_OOM_ERROR and self.attempt.declared_gpus):
-            status = Status.OOM
-        self._end(status, name, items)
+        name = None if error is None else error_name(error)
+        self._end(self.attempt.status_after(name), name, items)
 
     def finish_command(self, exit_code: int) -> None:
         """The attempt was a child process. The code is negative for a signal."""
@@ -122,17 +125,17 @@ class Observation:
             measured = reading.fields(outside)
             if status is not Status.SUCCEEDED and self._ran_out(measured["peak_memory_bytes"] or 0):
                 status = Status.OOM
-            self._recorder.record(
-                replace(
-                    self.attempt,
-                    status=status,
-                    ended=time.time(),
-                    error=error,
-                    items=self.attempt.items if items is None else items,
-                    shared_process=self._shared,
-                    **measured,
-                )
+            ended = replace(
+                self.attempt,
+                status=status,
+                ended=time.time(),
+                error=error,
+                items=self.attempt.items if items is None else items,
+                shared_process=self._shared,
+                **measured,
             )
+            self.attempt = handover.with_neighbours(ended)
+            self._recorder.record(self.attempt)
             if not _process.open and reading.resident - reading.baseline > _LEFTOVER_BYTES:
                 return_freed_memory()
 

@@ -7,9 +7,12 @@ import socket
 import subprocess
 import threading
 import time
+from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from trident_flows.advisor import handover
 from trident_flows.history.journal import Entry, Journal
 from trident_flows.history.location import Location
 from trident_flows.model.errors import warn_once
@@ -30,7 +33,9 @@ class Recorder:
         self.journal = Journal(store)
         # Tasks whose recommendations are logged at exit.
         self.to_advise: set[str] = set()
+        self.waits_at_exit = True
         self._fingerprints: set[str] = set()
+        self._couriers: list[subprocess.Popen[bytes]] = []
 
     def record_source(self, source: Source | None) -> None:
         if source and source.fingerprint not in self._fingerprints:
@@ -39,10 +44,25 @@ class Recorder:
             self._fingerprints.add(source.fingerprint)
 
     def record(self, entry: Entry) -> None:
+        if isinstance(entry, Attempt) and entry.time < entry.started:
+            warn_once("clock-back", "the clock was set back while a task ran; its times are mended")
+            runtime_s = max(entry.runtime_s or 0, 0)
+            entry = replace(entry, started=entry.time - runtime_s, runtime_s=runtime_s)
         try:
             self.journal.append(entry)
         except (OSError, ValueError, TypeError) as error:
             warn_once(f"journal-{self.store}", f"attempts are not being recorded: {error}")
+
+    def send_soon(self) -> None:
+        """Start a delivery, for a process that may not wait for one."""
+        with suppress(OSError):
+            self._couriers = [each for each in self._couriers if each.poll() is None]
+            # One that runs already may have missed this record. The one behind it will not.
+            if len(self._couriers) < 3:
+                quiet: dict[str, Any] = dict.fromkeys(
+                    ("stdin", "stdout", "stderr"), subprocess.DEVNULL
+                )
+                self._couriers.append(start_helper(COURIER, store=self.store, **quiet))
 
     def flush(self) -> None:
         """Deliver the spool, in another process so that this one never loads a database driver."""
@@ -52,6 +72,9 @@ class Recorder:
         tasks = sorted(self.to_advise) if logger.isEnabledFor(logging.INFO) else []
         try:
             if not has_backlog(self.store):
+                return
+            if not self.waits_at_exit:
+                self.send_soon()
                 return
             pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
             courier = start_helper(
@@ -66,8 +89,11 @@ class Recorder:
             courier.kill()
             courier.wait()
             advice, problem = b"", f"{self.store} did not answer in {EXIT_FLUSH_S:g} s".encode()
-        if courier.returncode:
-            warn_spooled(self.store, problem.decode(errors="replace").strip().rpartition("\n")[2])
+        said = problem.decode(errors="replace").strip()
+        for line in filter(lambda line: line.startswith("Trident: "), said.splitlines()):
+            logger.warning("%s", line)
+        if courier.returncode and has_backlog(self.store):  # Else only the advice was too slow.
+            warn_spooled(self.store, said.rpartition("\n")[2])
         for line in advice.decode(errors="replace").splitlines():
             logger.info("Trident: %s", line)
 
@@ -83,7 +109,7 @@ def warn_spooled(store: Location, problem: str) -> None:
 def start_record(declared: Declaration, owner: str | None = None, **known: Any) -> Attempt:
     """The record of an attempt that starts now, and whose end this process will write."""
     host, process = _whereabouts(os.getpid())
-    return Attempt(
+    attempt = Attempt(
         id=os.urandom(16).hex(),
         task=declared.task,
         status=Status.RUNNING,
@@ -99,6 +125,7 @@ def start_record(declared: Declaration, owner: str | None = None, **known: Any) 
         oom_retries=declared.oom_retries,
         **known,
     )
+    return handover.claim(attempt)
 
 
 @lru_cache(maxsize=1)
@@ -115,6 +142,11 @@ def recorder_for(store: Location) -> Recorder:
         if store not in _recorders:
             _recorders[store] = Recorder(store)
         return _recorders[store]
+
+
+def exit_without_waiting() -> None:
+    for recorder in list(_recorders.values()):
+        recorder.waits_at_exit = False
 
 
 @atexit.register

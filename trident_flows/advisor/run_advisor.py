@@ -1,5 +1,6 @@
 """The advisor as one running flow uses it: quick, thread-safe, and never failing."""
 
+import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import TypeVar
 
 from trident_flows.advisor.advisor import Advisor
 from trident_flows.advisor.briefing import Evidence
+from trident_flows.advisor.patience import unless_stalled
 from trident_flows.advisor.recorder import recorder_for, warn_spooled
 from trident_flows.history.location import Location
 from trident_flows.model.errors import StoreError, warn_once
@@ -26,6 +28,7 @@ from trident_flows.sizing.duration import Duration, Timer
 from trident_flows.sizing.policy import Policy
 from trident_flows.sizing.resource import Resource
 from trident_flows.sizing.track import WINDOW
+from trident_flows.tuning.space import Tuned, Tuning
 
 T = TypeVar("T")
 
@@ -40,13 +43,18 @@ CATCH_UP_TASKS = 20
 class _Task:
     evidence: Evidence
     timed: list[Attempt]
+    attempts: list[Attempt]
+    is_trying: bool = False
+    rooms: dict[tuple[str | None, int], int] = field(default_factory=dict)
     finished: int = 0
     timer: Timer | None = None
     fingerprints: set[str | None] = field(default_factory=set)
 
 
 class RunAdvisor:
-    def __init__(self, location: Location, bounds: Bounds, risk: float) -> None:
+    def __init__(
+        self, location: Location, bounds: Callable[[Declaration], Bounds], risk: float
+    ) -> None:
         self.bounds = bounds
         self.recorder = recorder_for(location)
         self._location, self._risk = location, risk
@@ -59,7 +67,7 @@ class RunAdvisor:
     def recommend(self, launch: Launch, source: Source | None = None) -> Recommendation:
         with self._lock:
             try:
-                return self._briefed(launch, source).recommend(launch, self.bounds)
+                return self._briefed(launch, source).recommend(launch, self.bounds(launch.declared))
             except Exception as error:
                 task = launch.declared.task
                 warn_once("sizing", f"sizing failed, so {task} runs as declared: {error!r}")
@@ -68,7 +76,13 @@ class RunAdvisor:
     def retry(self, launch: Launch, failed: Attempt, retry: int) -> tuple[Resource, int]:
         """What `failed` ran out of, and how much of it retry number `retry` gets."""
         resource = Resource.GPU_MEMORY if failed.ran_out_of_gpu_memory else Resource.MEMORY
-        arguments = (launch, resource.failed_at(failed), retry, self.bounds, resource)
+        arguments = (
+            launch,
+            resource.failed_at(failed),
+            retry,
+            self.bounds(launch.declared),
+            resource,
+        )
         with self._lock:
             try:
                 return resource, self._policy.retry(*arguments)
@@ -77,7 +91,7 @@ class RunAdvisor:
                 return resource, Policy().retry(*arguments)
 
     def as_declared(self, declared: Declaration) -> Recommendation:
-        return Policy().recommend(Launch(declared), self.bounds)
+        return Policy().recommend(Launch(declared), self.bounds(declared))
 
     def duration(self, name: str, input_bytes: int | None) -> Duration | None:
         with self._lock:
@@ -88,6 +102,42 @@ class RunAdvisor:
             except Exception as error:
                 warn_once("timing", f"the run time of {name} could not be predicted: {error!r}")
                 return None
+
+    def slowdown(self, name: str) -> tuple[tuple[float, float], ...]:
+        with self._lock:
+            try:
+                task = self._task(name)
+                task.timer = task.timer or Timer(task.timed)
+                return task.timer.slowdown
+            except Exception as error:
+                warn_once("scaling", f"{name} is planned as if it scaled in a line: {error!r}")
+                return ()
+
+    def room_to_tune(self, launch: Launch, request: Tuning) -> int:
+        with self._lock:
+            try:
+                task = self._task(launch.declared.task)
+                # Many attempts wait at once, and most ask the same.
+                key = launch.fingerprint, round(4 * math.log1p(launch.input_bytes or 0))
+                if key not in task.rooms:
+                    evidence = Evidence(launch.declared.task, task.attempts, [])
+                    task.rooms[key] = evidence.tuned(request, launch).memory_bytes
+                return task.rooms[key]
+            except Exception:  # `tune` meets the same trouble, and warns.
+                return request.memory_bytes
+
+    def tune(self, launch: Launch, request: Tuning) -> Tuned:
+        """One attempt of a task at a time tries something new."""
+        with self._lock:
+            try:
+                task = self._task(launch.declared.task)
+                evidence = Evidence(launch.declared.task, task.attempts, [])
+                tuned = evidence.tuned(request, launch, may_try=not task.is_trying)
+                task.is_trying |= tuned.is_trial
+                return tuned
+            except Exception as error:
+                warn_once("tuning", f"{launch.declared.task} is not tuned: {error!r}")
+                return request.unaided()
 
     def learn(self, attempt: Attempt) -> bool:
         """Take in a finished attempt. True if the task's waiting attempts should be sized again."""
@@ -101,6 +151,8 @@ class RunAdvisor:
                 warn_once("learning", f"an attempt of {attempt.task} was not learnt: {error!r}")
                 return False
             task.timed = [*task.timed[1 - WINDOW :], attempt]
+            task.attempts, task.is_trying = [*task.attempts[1 - WINDOW :], attempt], False
+            task.rooms.clear()
             task.finished += 1
             is_batch = task.finished % BATCH == 0
             if task.finished <= 5 or is_batch:
@@ -156,17 +208,20 @@ class RunAdvisor:
 
         if name not in self._tasks:
             evidence = self._ask(load) or Evidence(name, [], [])
-            self._tasks[name] = _Task(evidence, evidence.fresh("runtime"))
+            self._tasks[name] = _Task(evidence, evidence.fresh("runtime"), evidence.attempts)
             evidence.tell(self._policy)
         return self._tasks[name]
+
+    def _opened(self) -> Advisor:
+        self._advisor = self._advisor or Advisor(self._location)
+        return self._advisor
 
     def _ask(self, question: Callable[[Advisor], T]) -> T | None:
         with self._lock:
             if self._is_down:  # One timeout per run is enough.
                 return None
             try:
-                self._advisor = self._advisor or Advisor(self._location)
-                return question(self._advisor)
+                return unless_stalled(self._location, lambda: question(self._opened()))
             except StoreError as error:
                 self._is_down = True
                 warn_spooled(self._location, str(error))

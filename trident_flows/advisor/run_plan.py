@@ -1,17 +1,22 @@
 """Keeps a run's plan current: from the last run's shape at first, then from what is waiting."""
 
 import math
+import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from trident_flows.model.records import Planned
+from trident_flows.planning.contention import knee
+from trident_flows.planning.places import Place, suitable
 from trident_flows.planning.planner import plan
-from trident_flows.planning.problem import Option, Plan, Pool, Stage
+from trident_flows.planning.problem import Option, Plan, Stage
 
 # Real items differ in length, so they do not end in waves. Planning in slices models that.
 SLICES = 20
 ASSUMED_SECONDS = 1.0
 # A smaller change in a task's size or speed is not worth a new plan.
 CHANGE = 1.3
+KEPT_REASONS = 8
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,17 @@ class Demand:
     gpu_memory_bytes: int = 0
     seconds: float | None = None
     after: tuple[str, ...] = ()
+    slowdown: tuple[tuple[float, float], ...] = ()
+
+    def option(self) -> Option:
+        seconds = (self.seconds or ASSUMED_SECONDS) / SLICES
+        return Option(seconds, self.cpus, self.memory_bytes, self.gpus, self.gpu_memory_bytes)
+
+    def stage(self, pools: Sequence[str]) -> Stage:
+        options = dict.fromkeys(pools, self.option())
+        return Stage(
+            self.task, options, self.items * SLICES, self.after, self.items, slowdown=self.slowdown
+        )
 
 
 @dataclass(frozen=True)
@@ -36,10 +52,11 @@ class Revision:
 
 
 class RunPlan:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, places: Sequence[Place]) -> None:
+        self._places = places
         self.revisions: list[Revision] = []
-        self.replicas: dict[str, int] = {}
+        # By task, then by pool.
+        self._replicas: dict[str, Mapping[str, int]] = {}
         self._demands: dict[str, Demand] = {}
         self._together: list[frozenset[str]] = []
 
@@ -49,19 +66,54 @@ class RunPlan:
         self._demands |= by_name
         self._together = [each for each in self._together if not each & by_name.keys()]
         self._together.append(frozenset(by_name))  # Not tried again, even if this fails.
-        solved = plan([self._stage(demand) for demand in demands], [self._pool])
+        solved = plan(list(map(self._stage, demands)), [place.pool for place in self._places])
         self._together[-1:] = [frozenset(overlap.stages) for overlap in solved.overlaps]
         if not any(demand.after for demand in demands):
             self._together.append(frozenset(by_name))
-        self.replicas = self.replicas | {name: s.replicas for name, s in solved.stages.items()}
+        self._replicas = self._replicas | {name: s.pools for name, s in solved.stages.items()}
         self.revisions.append(Revision(reason, by_name, solved))
         return self.revisions[-1]
+
+    def record(self, pipeline: str, run_id: str, started: float, ended: float) -> Planned:
+        """Each task as it was planned when it had most to do, with the widest plan's bottleneck."""
+        stages = []
+        for task in self._demands:
+            if own := [each for each in self.revisions[::-1] if task in each.demands]:
+                fullest = max(own, key=lambda each: each.demands[task].items)
+                demand, stage = fullest.demands[task], fullest.plan.stages[task]
+                sizes = {key: getattr(demand, key) for key in ("items", "memory_bytes", "cpus")}
+                places = {"replicas": stage.replicas, "pools": dict(stage.pools)}
+                stages.append({"name": task, **sizes, **places})
+        widest = max(self.revisions[::-1], key=lambda each: len(each.demands))
+        # A plan of only some of the tasks cannot say which of them all is slowest.
+        bottleneck = widest.plan.bottleneck if len(widest.demands) == len(stages) else None
+        notes = [f"Planned for: {each.reason}" for each in self.revisions[-KEPT_REASONS:]]
+        notes += widest.plan.notes
+        return Planned(
+            uuid.uuid4().hex, pipeline, run_id, started, ended, stages, bottleneck, notes
+        )
+
+    def replicas_in(self, pool: str) -> dict[str, int]:
+        return {task: pools.get(pool, 0) for task, pools in self._replicas.items()}
+
+    def most_useful(self, task: str) -> float:
+        """Beyond this many at once, its attempts only slow each other down."""
+        known = self._demands.get(task)
+        return (known and knee(known.slowdown)) or math.inf
+
+    def _stage(self, demand: Demand) -> Stage:
+        option = demand.option()
+        options = {
+            place.pool.name: replace(option, dearness=1 + rank / 10)
+            for rank, place in enumerate(suitable(demand.task, option, self._places))
+        }
+        return replace(demand.stage([]), options=options)
 
     def covers(self, task: str, items: int) -> bool:
         """False if the task is unplanned, or has few replicas only because it had few items."""
         known = self._demands.get(task)
         return known is not None and (
-            items <= known.items or self.replicas.get(task, 0) < known.items
+            items <= known.items or sum(self._replicas.get(task, {}).values()) < known.items
         )
 
     def outdated_by(self, live: Sequence[Demand], is_contended: bool) -> str | None:
@@ -77,17 +129,6 @@ class RunPlan:
         if is_contended and frozenset(demand.task for demand in live) not in self._together:
             return "other tasks overlap than planned"
         return None
-
-    def _stage(self, demand: Demand) -> Stage:
-        option = Option(
-            (demand.seconds or ASSUMED_SECONDS) / SLICES,
-            demand.cpus,
-            demand.memory_bytes,
-            demand.gpus,
-            demand.gpu_memory_bytes,
-        )
-        options = {self._pool.name: option}
-        return Stage(demand.task, options, demand.items * SLICES, demand.after, demand.items)
 
 
 def _differs(known: Demand, now: Demand) -> bool:

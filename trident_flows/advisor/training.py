@@ -12,8 +12,8 @@ from trident_flows.learning.encoders import Encoder, TokenEncoder, encode_all, s
 from trident_flows.learning.examples import Blocks, collect, split
 from trident_flows.learning.fitting import Fitter
 from trident_flows.learning.judging import Verdict, judge
-from trident_flows.learning.progress import Progress, ticker
 from trident_flows.model.errors import ModelError
+from trident_flows.model.progress import Progress, ticker
 from trident_flows.model.records import Attempt
 from trident_flows.sizing.model import Model
 from trident_flows.sizing.policy import Policy

@@ -8,7 +8,8 @@ from trident_flows.advisor.briefing import Evidence
 from trident_flows.drift.cusum import WINDOW
 from trident_flows.drift.series import PERIOD_S, RunSummary, find_alarms, summarise
 from trident_flows.history.store import Store, Unchecked
-from trident_flows.model.records import NEAR_LIMIT, Attempt, Heartbeat, Status
+from trident_flows.model.progress import Progress, silent
+from trident_flows.model.records import NEAR_LIMIT, Alarm, Attempt, Heartbeat, Status
 from trident_flows.profiling import proc
 from trident_flows.sizing.borrowing import Digest
 from trident_flows.sizing.policy import Policy
@@ -36,14 +37,19 @@ def _verdict(attempt: Attempt) -> Heartbeat:
     return Heartbeat(attempt.id, attempt.heartbeat or attempt.started, status=status)
 
 
-def check_drift(store: Store, tasks: Collection[str] | None = None) -> None:
-    for pending in store.unchecked(tasks):
+def check_drift(
+    store: Store, tasks: Collection[str] | None = None, progress: Progress = silent
+) -> None:
+    for done, pending in enumerate(store.unchecked(tasks)):
+        progress("Checking for drift", done, len(tasks or ()))
         kept, since = _still_valid(pending)
-        new = summarise(store.finished(pending.task, since=since, statuses=[Status.SUCCEEDED]))
         earlier = [alarm for alarm in store.alarms(pending.task) if alarm.detected < since]
-        found = find_alarms(pending.task, kept + new, since, earlier)
-        # Half a window, so that the next check is done in one.
-        recent = (kept + new)[-WINDOW // 2 :]
+        found: list[Alarm] = []
+        recent = kept
+        for page in store.pages(pending.task, since):
+            runs = recent + summarise([each for each in page if each.status is Status.SUCCEEDED])
+            found += find_alarms(pending.task, runs, page[0].time, earlier + found)
+            recent = runs[-WINDOW // 2 :]  # Half a window, so that the next check is done in one.
         digests = _digests(
             store, replace(Evidence.read(store, pending.task), alarms=earlier + found)
         )

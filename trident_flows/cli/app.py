@@ -1,70 +1,35 @@
-"""The commands and their options. Each imports what it needs, so that all start quickly."""
+"""The commands about sizes and history. Each imports what it needs, so that all start quickly."""
 
 from enum import StrEnum
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from trident_flows.cli import operating
+from trident_flows.cli.options import (
+    AnyTask,
+    Db,
+    Form,
+    InputBytes,
+    Last,
+    Risk,
+    Task,
+    input_size,
+    open_store,
+)
 from trident_flows.cli.output import ExportFormat, Format, say
-
-if TYPE_CHECKING:
-    from trident_flows.advisor.advisor import Advisor
+from trident_flows.settings import check_settings, resolve_risk
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-
-Task = Annotated[str, typer.Argument(help="The task's name.", show_default=False)]
-AnyTask = Annotated[str | None, typer.Argument(help="Only this task.", show_default=False)]
-Form = Annotated[Format, typer.Option("--format", "-f", case_sensitive=False, help="How to print.")]
-Db = Annotated[
-    str | None,
-    typer.Option(help="The store, as a path or URL. By default, TRIDENT_DB.", show_default=False),
-]
-InputBytes = Annotated[
-    str | None,
-    typer.Option(
-        metavar="N", help="The input's size: bytes, or a quantity like 200Mi.", show_default=False
-    ),
-]
-Risk = Annotated[
-    str | None,
-    typer.Option(
-        metavar="SHARE",
-        help="The share of jobs that may hit OOM. By default TRIDENT_RISK, else 0.03.",
-        show_default=False,
-    ),
-]
-Last = Annotated[
-    int, typer.Option(min=1, metavar="N", help="How many of the store's newest attempts to use.")
-]
+app.add_typer(operating.app)
 
 
 class Encoder(StrEnum):
     TOKENS = "tokens"
     SENTENCE = "sentence"
     LORA = "lora"
-
-
-def _risk(text: str | None) -> float:
-    from trident_flows.settings import resolve_risk
-
-    return resolve_risk(text)
-
-
-def _open(db: str | None) -> "Advisor":
-    from trident_flows.advisor.advisor import Advisor
-    from trident_flows.history.location import locate
-
-    return Advisor(locate(db))
-
-
-def _input_size(text: str | None) -> int | None:
-    from trident_flows.model.units import parse_memory
-
-    if text is None:
-        return None
-    return 0 if text.strip() == "0" else parse_memory(text, "--input-bytes")
 
 
 def _show_version(asked: bool) -> None:
@@ -75,12 +40,15 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _root(
+    context: typer.Context,
     _: Annotated[
         bool,
         typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
     ] = False,
 ) -> None:
     """Size and parallelise tasks from what they really used."""
+    if context.invoked_subcommand != "doctor":  # It reports them itself.
+        check_settings()
 
 
 @app.command()
@@ -88,8 +56,8 @@ def status(risk: Risk = None, form: Form = Format.TABLE, db: Db = None) -> None:
     """Every task's declared, used and recommended memory."""
     from trident_flows.cli import tasks
 
-    with _open(db) as advisor:
-        tasks.status(advisor, _risk(risk), form)
+    with open_store(db) as advisor:
+        tasks.status(advisor, resolve_risk(risk), form)
 
 
 @app.command()
@@ -105,7 +73,7 @@ def history(
     """Attempts, oldest first."""
     from trident_flows.cli import records
 
-    with _open(db) as advisor:
+    with open_store(db) as advisor:
         records.history(advisor, task, last, form)
 
 
@@ -120,9 +88,9 @@ def recommend(
     """The size of a task's next attempt."""
     from trident_flows.cli import tasks
 
-    size = _input_size(input_bytes)
-    with _open(db) as advisor:
-        tasks.recommend(advisor.summary(task, size, _risk(risk)), form)
+    size = input_size(input_bytes)
+    with open_store(db) as advisor:
+        tasks.recommend(advisor.summary(task, size, resolve_risk(risk)), form)
 
 
 @app.command()
@@ -136,9 +104,9 @@ def explain(
     """The evidence behind a task's size, and each step from it to the number."""
     from trident_flows.cli import tasks
 
-    size = _input_size(input_bytes)
-    with _open(db) as advisor:
-        tasks.explain(advisor.summary(task, size, _risk(risk)), form)
+    size = input_size(input_bytes)
+    with open_store(db) as advisor:
+        tasks.explain(advisor.summary(task, size, resolve_risk(risk)), form)
 
 
 @app.command()
@@ -146,7 +114,7 @@ def drift(task: AnyTask = None, form: Form = Format.TABLE, db: Db = None) -> Non
     """Lasting changes in memory or run time that input size does not explain."""
     from trident_flows.cli import records
 
-    with _open(db) as advisor:
+    with open_store(db) as advisor:
         records.drift(advisor, task, form)
 
 
@@ -177,7 +145,7 @@ def import_(
     """Add finished attempts from files. If any row is bad, nothing is added."""
     from trident_flows.cli import transfer
 
-    with _open(db) as advisor:
+    with open_store(db, may_be_new=True) as advisor:
         transfer.import_files(advisor, files, form)
 
 
@@ -203,7 +171,7 @@ def export(
 
     if file and output:
         raise typer.BadParameter("give FILE or --output, not both; a task goes after --task")
-    with _open(db) as advisor:
+    with open_store(db) as advisor:
         transfer.export(advisor, file or output, task, form)
 
 
@@ -225,13 +193,13 @@ def backtest(
     """Replay jobs, and compare what Trident and other policies would have wasted."""
     from trident_flows.cli import backtests
 
-    accepted = _risk(risk)
+    accepted = resolve_risk(risk)
     if decisions and files and len(files) > 1:
         raise typer.BadParameter("--decisions numbers the rows of one file; give only one")
     if files:
         traces = [backtests.Trace.of_file(path) for path in files]
     else:
-        with _open(db) as advisor:
+        with open_store(db) as advisor:
             traces = [backtests.Trace.of_store(advisor, last)]
     backtests.backtest(traces, accepted, decisions, form)
 
@@ -254,8 +222,8 @@ def train(
     """Fit the code model, the gate and the fusion weight. Adopt them only if they do better."""
     from trident_flows.cli import learning
 
-    accepted = _risk(risk)
-    with _open(db) as advisor:
+    accepted = resolve_risk(risk)
+    with open_store(db) as advisor:
         learning.train(advisor, encoder.value, model, epochs, last, accepted, form)
 
 
@@ -273,7 +241,7 @@ def embed(
     """Let a neural encoder read new code before its first launch."""
     from trident_flows.cli import learning
 
-    with _open(db) as advisor:
+    with open_store(db, may_be_new=True) as advisor:
         learning.embed(advisor, modules or [], form)
 
 
@@ -298,26 +266,11 @@ def run(
 ) -> None:
     """Run any program, record what it used, and exit as it did."""
     from trident_flows.history.location import locate
-    from trident_flows.settings import Mode, resolve_mode, stores_source
+    from trident_flows.settings import Mode, resolve_mode
     from trident_flows.task.command import find_script, run_command
     from trident_flows.task.spec import check_name, declare
 
     declared = declare(name or Path(find_script(command) or command[0]).name, memory, cpus)
-    stores_source()
     store = None if resolve_mode(None, Mode.OBSERVE) is Mode.OFF else locate(db)
     run_id = check_name(run_id, "--run-id") if run_id else None
-    raise typer.Exit(run_command(command, declared, store, _input_size(input_bytes), run_id))
-
-
-@app.command()
-def prune(
-    days: Annotated[int, typer.Option(min=0, help="Keep everything this recent.")] = 90,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count.")] = False,
-    form: Form = Format.TABLE,
-    db: Db = None,
-) -> None:
-    """Delete old history that sizing no longer reads."""
-    from trident_flows.cli import records
-
-    with _open(db) as advisor:
-        records.prune(advisor, days, dry_run, form)
+    raise typer.Exit(run_command(command, declared, store, input_size(input_bytes), run_id))

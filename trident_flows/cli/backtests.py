@@ -15,13 +15,14 @@ from trident_flows.backtest.replay import Play, Score, Sizer, replay
 from trident_flows.cli.output import Column, Format, number, percent, print_rows, say, writing
 from trident_flows.cli.progress import showing_progress
 from trident_flows.history.importers.reader import read_jobs
-from trident_flows.learning.progress import Progress, silent, ticker
 from trident_flows.model.errors import InputFileError
+from trident_flows.model.progress import Progress, silent, ticker
 from trident_flows.model.records import Attempt
 from trident_flows.profiling.fingerprint import source_from_text
 from trident_flows.sizing.policy import Policy
 
 OURS = "trident"
+MAX_ROWS = 2_000_000
 _KEYS = ["source", "policy", "waste_ratio", *(each.name for each in fields(Score))]
 _SUMMED = ("jobs", "wasted_gib_hours", "cold_gib_hours", "warm_gib_hours")
 _COLUMNS = [
@@ -51,6 +52,8 @@ class Trace:
     def of_file(path: Path) -> "Trace":
         trace = Trace(str(path))
         for row, attempt, source in read_jobs(path, source_from_text):
+            if row >= MAX_ROWS:  # A replay holds them all in memory.
+                raise InputFileError(f"{path} has more than {MAX_ROWS:,} rows, the most to replay")
             trace._add(row, attempt)
             if source:
                 trace.texts.setdefault(source.fingerprint, source.text)

@@ -1,22 +1,16 @@
 """The train and embed commands."""
 
-import importlib
-import os
-import runpy
-import sys
-from contextlib import redirect_stdout
 from typing import Any
 
 from trident_flows.advisor import training
 from trident_flows.advisor.advisor import Advisor
+from trident_flows.cli.modules import tasks_in
 from trident_flows.cli.output import Column, Format, number, percent, print_one, print_rows, say
 from trident_flows.cli.progress import showing_progress
 from trident_flows.learning.encoders import new_encoder
-from trident_flows.model.errors import InputFileError, SettingError
-from trident_flows.model.records import Source
+from trident_flows.model.errors import SettingError
 from trident_flows.settings import stores_source
 from trident_flows.sizing.model import Model
-from trident_flows.task.spec import TaskSpec
 
 _COLUMNS = [
     Column("On the test block", "model"),
@@ -94,8 +88,11 @@ def _choices(model: Model) -> list[str]:
 
 def embed(advisor: Advisor, modules: list[str], form: Format) -> None:
     if modules and not stores_source():
-        raise SettingError("TRIDENT_STORE_SOURCE is off, so there can be no source to embed")
-    sources = [source for module in modules for source in _sources_in(module)]
+        raise SettingError(
+            "store_source (TRIDENT_STORE_SOURCE) is off, so there can be no source to embed"
+        )
+    specs = [spec for module in modules for spec in tasks_in(module)]
+    sources = [source for spec in specs if (source := spec.source()) and source.text]
     advisor.store.write(sources)
     with showing_progress() as progress:
         encoder, count = training.embed(advisor, progress)
@@ -105,24 +102,3 @@ def embed(advisor: Advisor, modules: list[str], form: Format) -> None:
         say(f"Embedded {count} new version(s) of code with {encoder}.")
     else:
         say("Nothing to do: the model in use has no neural encoder.")
-
-
-def _sources_in(module: str) -> list[Source]:
-    """Of the tasks at the top level of a file or a module, which is run to find them."""
-    is_file = module.endswith(".py")
-    sys.path.insert(0, os.path.dirname(os.path.abspath(module)) if is_file else os.getcwd())
-    try:
-        with redirect_stdout(sys.stderr):
-            names = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
-    except Exception as error:
-        raise InputFileError(f"cannot load {module}: {error!r}") from None
-    # Prefect keeps a task's function in `fn`, and Airflow in `function`.
-    holders = [
-        holder
-        for value in names.values()
-        for holder in (value, getattr(value, "fn", None), getattr(value, "function", None))
-    ]
-    specs = dict.fromkeys(filter(None, map(TaskSpec.of, holders)))
-    if not specs:
-        raise InputFileError(f"{module} has no @trident_task function at its top level")
-    return [source for spec in specs if (source := spec.source()) and source.text]

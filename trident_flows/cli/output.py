@@ -1,6 +1,5 @@
 """Prints rows as a table for people, or as JSON or CSV for programs."""
 
-import csv
 import gzip
 import io
 import json
@@ -19,6 +18,7 @@ from rich.text import Text
 
 from trident_flows.model.errors import InputFileError
 from trident_flows.model.records import has_control_characters
+from trident_flows.report.spreadsheet import write_csv
 
 Row = Mapping[str, Any]
 
@@ -70,9 +70,7 @@ def print_rows(
             opening = ","
         print("[]" if opening == "[" else "\n]")
     elif form is Format.CSV:
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(keys)
-        writer.writerows([_csv_cell(row[key]) for key in keys] for row in rows)
+        write_csv(sys.stdout, keys, rows)
     else:
         _print_table(list(rows), columns, empty)
 
@@ -136,12 +134,3 @@ def _print_table(rows: list[Row], columns: Sequence[Column], empty: str) -> None
         table.add_row(*(_plain("-" if row[c.key] is None else c.show(row[c.key])) for c in columns))
     # A pipe has no width to fit.
     Console(width=None if sys.stdout.isatty() else 2000).print(table)
-
-
-def _csv_cell(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        value = "; ".join(value)
-    # A spreadsheet would run it as a formula.
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return "'" + value
-    return value

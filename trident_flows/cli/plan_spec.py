@@ -1,29 +1,27 @@
 """Reads a plan's SPEC file. docs/planning.md describes it."""
 
-import difflib
-import json
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from trident_flows.history.importers.text import read_lines
-from trident_flows.model.errors import InputFileError, SettingError
+from trident_flows.cli.documents import read_document
+from trident_flows.model.errors import InputFileError, SettingError, suggest
 from trident_flows.model.units import parse_cpus, parse_gpus, parse_request
 from trident_flows.planning.problem import Option, Pool, Stage
 
 T = TypeVar("T")
 
-MAX_LINES = 50_000
+MAX_STAGES, MAX_POOLS = 200, 50
+# Pairs of a stage and a pool that may run it. The solver's time follows their number.
+MAX_PAIRS = 1000
 DEFAULT_MEMORY = "1Mi"
 
 
 def _seconds(value: Any, name: str) -> float:
-    with suppress(TypeError, ValueError):
+    with suppress(TypeError, ValueError, OverflowError):
         if not isinstance(value, bool) and 1e-9 <= float(value) <= 1e9:
             return float(value)
     raise SettingError(f"{name}={value!r} must be a number of seconds above zero")
@@ -43,6 +41,7 @@ def _not_bool(value: Any) -> Any:
 
 Count = Annotated[int, BeforeValidator(_not_bool), Field(ge=0, le=10**12)]
 Positive = Annotated[Count, Field(ge=1)]
+Amount = Annotated[float, BeforeValidator(_not_bool), Field(ge=1e-6, le=1e6)]
 Name = Annotated[str, Field(min_length=1)]
 
 
@@ -57,6 +56,7 @@ class _Pool(_Strict):
     memory: Any
     gpus: Annotated[Count, Field(le=256)] = 0
     gpu_memory: Any = None
+    resources: dict[Name, Amount] = {}
 
 
 class _Stage(_Strict):
@@ -70,6 +70,9 @@ class _Stage(_Strict):
     items: Positive | None = None
     after: Annotated[list[Name], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []
     max_replicas: Positive | None = None
+    min_replicas: Positive = 1
+    resources: dict[Name, Amount] = {}
+    fan_out: Amount = 1
 
 
 class _Spec(_Strict):
@@ -78,9 +81,12 @@ class _Spec(_Strict):
 
 
 def read_spec(path: Path) -> tuple[list[Stage], list[Pool]]:
-    data = _load(path)
+    data = read_document(path)
     if not isinstance(data, dict):
         raise InputFileError(f"{path} must hold `pools` and `stages`")
+    for key, most in (("stages", MAX_STAGES), ("pools", MAX_POOLS)):
+        if isinstance(data.get(key), list) and len(data[key]) > most:
+            raise InputFileError(f"{path} has {len(data[key]):,} {key}; the limit is {most}")
     try:
         spec = _Spec.model_validate(data)
     except ValidationError as error:
@@ -91,41 +97,21 @@ def read_spec(path: Path) -> tuple[list[Stage], list[Pool]]:
         for pool in spec.pools:
             where = f"pool {pool.name!r}"
             pools.append(_pool(pool))
+        load = 1.0
         for stage in spec.stages:
             where = f"stage {stage.name!r}"
-            stages.append(_stage(stage, [pool.name for pool in pools]))
+            stages.append(_stage(stage, [pool.name for pool in pools], load))
+            load *= stage.fan_out
+            if not 1e-9 <= load <= 1e9:
+                raise SettingError("the fan-outs up to here multiply to beyond 1e9 or 1e-9")
     except SettingError as error:
         raise InputFileError(f"{path}: {where}: {error}") from None
+    if (pairs := sum(len(stage.options) for stage in stages)) > MAX_PAIRS:
+        raise InputFileError(
+            f"{path} has {pairs:,} pairs of a stage and a pool; the limit is {MAX_PAIRS:,}. "
+            "Give seconds_per_item by pool, for only the pools that suit each stage."
+        )
     return stages, pools
-
-
-def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    keys = [key for key, _ in pairs]
-    if twice := [key for key in keys if keys.count(key) > 1]:
-        raise SettingError(f"the key {twice[0]!r} appears twice")
-    return dict(pairs)
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        _unique([(key.value, None) for key, _ in node.value if key.value != "<<"])
-        return super().construct_mapping(node, deep)
-
-
-def _load(path: Path) -> Any:
-    lines = list(islice(read_lines(path), MAX_LINES + 1))
-    if len(lines) > MAX_LINES:
-        raise InputFileError(f"{path} has more than {MAX_LINES:,} lines")
-    text = "".join(lines).replace("\xa0", " ")
-    try:
-        with suppress(json.JSONDecodeError):  # JSON may be indented with tabs; YAML may not.
-            return json.loads(text, object_pairs_hook=_unique)
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputFileError(f"{path}{line}: not valid YAML or JSON: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputFileError(f"{path}: not valid YAML or JSON: {error}") from None
 
 
 def _describe(error: ValidationError, data: dict[str, Any]) -> str:
@@ -140,8 +126,7 @@ def _describe(error: ValidationError, data: dict[str, Any]) -> str:
         place, model = place[2:], (_Pool if section == "pools" else _Stage).model_fields
     key = str(place[0]) if place else ""
     if problem["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(key.lower(), list(model), n=1)
-        hint = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(model)}"
+        hint = suggest(key.lower(), model)
         return f"{where}unknown key {key!r}; {hint}"
     if problem["type"] == "missing":
         return f"{where}{key} is missing"
@@ -151,10 +136,10 @@ def _describe(error: ValidationError, data: dict[str, Any]) -> str:
 def _pool(pool: _Pool) -> Pool:
     gpu_memory = None if pool.gpu_memory is None else parse_request(pool.gpu_memory, "gpu_memory")
     cpus, memory = parse_cpus(pool.cpus), parse_request(pool.memory)
-    return Pool(pool.name, pool.nodes, cpus, memory, pool.gpus, gpu_memory)
+    return Pool(pool.name, pool.nodes, cpus, memory, pool.gpus, gpu_memory, pool.resources)
 
 
-def _stage(stage: _Stage, pools: list[str]) -> Stage:
+def _stage(stage: _Stage, pools: list[str], load: float) -> Stage:
     def by_pool(key: str, parse: Callable[[Any, str], T]) -> dict[str, T]:
         value = getattr(stage, key)
         if not isinstance(value, dict):
@@ -169,6 +154,8 @@ def _stage(stage: _Stage, pools: list[str]) -> Stage:
     gpu_memory = by_pool("gpu_memory", parse_request)
     if not seconds:
         raise SettingError("seconds_per_item is empty")
+    if stage.items and stage.fan_out != 1:
+        raise SettingError("fan_out is for a stream; with `items`, give each stage its own count")
     if gpu_memory and not any(gpus.values()):
         raise SettingError("gpu_memory needs gpus too, such as 1 or 0.5")
     if gpus and not isinstance(stage.seconds_per_item, dict):
@@ -184,7 +171,9 @@ def _stage(stage: _Stage, pools: list[str]) -> Stage:
             memory[pool],
             gpus.get(pool, 0),
             gpu_memory.get(pool, 0) * bool(gpus.get(pool)),
+            resources=stage.resources,
         )
         for pool, each in seconds.items()
     }
-    return Stage(stage.name, options, stage.items, tuple(stage.after), stage.max_replicas)
+    bounds = stage.max_replicas, stage.min_replicas
+    return Stage(stage.name, options, stage.items, tuple(stage.after), *bounds, load)

@@ -11,6 +11,7 @@ from trident_flows.model.log import logger
 from trident_flows.planning.planner import plan
 from trident_flows.planning.problem import Plan
 
+CLOSE = 0.05
 _COLUMNS = [
     Column("Stage", "stage"),
     Column("Replicas", "replicas", number),
@@ -73,6 +74,8 @@ def _verdict(solved: Plan) -> str:
         )
     if solved.method == "greedy":
         return f"{result} This is a greedy plan."
-    return (
-        result if solved.gap is None else f"{result} Within {solved.gap:.1%} of the best possible."
-    )
+    if solved.gap is None:
+        return result
+    if solved.gap > CLOSE:
+        return f"{result} The search stopped early, perhaps {solved.gap:.0%} short of the best."
+    return f"{result} Within {solved.gap:.1%} of the best possible."

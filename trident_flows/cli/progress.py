@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import rich.progress
 from rich.console import Console
 
-from trident_flows.learning.progress import Progress
+from trident_flows.model.progress import Progress
 
 LOG_EVERY_S = 30.0
 

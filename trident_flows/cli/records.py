@@ -1,10 +1,11 @@
-"""Commands that list or delete stored records: history, drift and prune."""
+"""Commands that list or delete stored records: history, drift, prune and forget."""
 
 import sys
 from dataclasses import fields
 
-from trident_flows.advisor.advisor import Advisor, UnknownTaskError
+from trident_flows.advisor.advisor import Advisor
 from trident_flows.cli.output import Column, Format, moment, number, print_one, print_rows, say
+from trident_flows.history.retention import Pruned
 from trident_flows.model.records import Alarm, Attempt
 from trident_flows.model.units import format_memory
 
@@ -46,24 +47,32 @@ def history(advisor: Advisor, task: str | None, last: int | None, form: Format) 
 
 
 def drift(advisor: Advisor, task: str | None, form: Format) -> None:
-    if task is not None and task not in advisor.store.task_names():
-        raise UnknownTaskError(advisor.describe_unknown(task))  # A typo must not read as calm.
+    if task is not None:
+        advisor.require(task)  # A typo must not read as calm.
     keys = [field.name for field in fields(Alarm)]
     print_rows(map(vars, advisor.alarms(task)), keys, _DRIFT_COLUMNS, form, "No drift found.")
 
 
-def prune(advisor: Advisor, days: int, dry_run: bool, form: Format) -> None:
-    gone = advisor.prune(days, dry_run)
+def prune(advisor: Advisor, days: float, dry_run: bool, form: Format) -> None:
+    _tell(advisor.prune(days, dry_run), f"all over {days:g} day(s) old", dry_run, form)
+
+
+def forget(advisor: Advisor, task: str, dry_run: bool, form: Format) -> None:
+    advisor.require(task)
+    _tell(advisor.store.forget(task, dry_run), f"all that is known of {task}", dry_run, form)
+
+
+def _tell(gone: Pruned, which: str, dry_run: bool, form: Format) -> None:
     if form is not Format.TABLE:
         print_one(gone._asdict(), form)
         return
     say(
-        f"{'Would delete' if dry_run else 'Deleted'} {gone.attempts} attempt(s), {gone.runs} run "
-        f"shape(s) and {gone.sources} version(s) of code, all over {days} day(s) old."
+        f"{'Would delete' if dry_run else 'Deleted'} {gone.attempts} attempt(s), {gone.runs} "
+        f"record(s) of runs and {gone.sources} version(s) of code, {which}."
     )
 
 
 def _note_if_unknown(advisor: Advisor, task: str | None) -> None:
     """An empty list is a true answer, but a misspelt name deserves a word."""
-    if task is not None and task not in advisor.store.task_names():
+    if task is not None and not advisor.store.has_task(task):
         print(f"trident: {advisor.describe_unknown(task)}", file=sys.stderr)

@@ -1,11 +1,12 @@
-"""Commands about sizes: status, recommend and explain."""
+"""Commands about sizes: status, recommend, explain and pin."""
 
+import sys
 from typing import Any
 
 from trident_flows.advisor.advisor import Advisor, Summary
 from trident_flows.cli.output import Column, Format, moment, number, print_one, print_rows, say
 from trident_flows.model.records import Recommendation, Status
-from trident_flows.model.units import format_memory
+from trident_flows.model.units import format_memory, round_up_mib
 
 _STATUS_COLUMNS = [
     Column("Task", "task"),
@@ -25,9 +26,11 @@ _BASES = {
     "others": "history of other tasks",
     "declared": "the declared size",
     "default": "the default size",
+    "pinned": "a pin, which `trident unpin` removes",
 }
 _ROUTES = {
     "declared": "",
+    "pinned": "",
     "history": ", with no trained code model",
     "bypass": "; the gate skipped the code model",
     "fusion": ", fused with the code model",
@@ -42,7 +45,7 @@ def status(advisor: Advisor, risk: float, form: Format) -> None:
 
 def _status_row(summary: Summary) -> dict[str, Any]:
     advice, alarms = summary.recommendation, summary.evidence.alarms
-    notes = [] if advice.basis in ("fingerprint", "task") else ["borrowed from other tasks"]
+    notes = [] if advice.is_own else ["borrowed from other tasks"]
     notes = ["not enough data"] if advice.route == "declared" else notes
     if summary.latest.shared_process and summary.used_bytes is None:
         notes = ["shares its process"]
@@ -51,6 +54,9 @@ def _status_row(summary: Summary) -> dict[str, Any]:
         and advice.memory_bytes == summary.declared.max_memory_bytes
     ):
         notes = ["ran out of memory; raise max_memory"]
+    samples = advice.samples
+    if advice.basis == "pinned":  # Its history was not consulted, and is there all the same.
+        notes, samples = ["pinned"], sum(a.has_own_peak for a in summary.evidence.fresh())
     if alarms:
         notes.append(f"{alarms[-1].metric} drifted {alarms[-1].direction}")
     return {
@@ -59,10 +65,29 @@ def _status_row(summary: Summary) -> dict[str, Any]:
         "used_memory_bytes": summary.used_bytes,
         "recommended_memory_bytes": advice.memory_bytes,
         "recommended_cpus": advice.cpus,
-        "samples": advice.samples,
+        "samples": samples,
         "ooms": summary.ooms,
         "note": "; ".join(notes),
     }
+
+
+def pin(advisor: Advisor, task: str, memory_bytes: int | None, form: Format) -> None:
+    """`None` unpins it."""
+    advisor.require(task)
+    advisor.store.choices.pin(task, memory_bytes and round_up_mib(memory_bytes))
+    summary = advisor.summary(task)
+    recommend(summary, form)
+    if memory_bytes and (used := summary.used_bytes or 0) > memory_bytes:
+        print(f"trident: {task} has used {format_memory(used)}, which is more", file=sys.stderr)
+
+
+def pins(advisor: Advisor, task: str | None, form: Format) -> None:
+    if task is not None:
+        advisor.require(task)
+    found = sorted(advisor.store.choices.pins().items())
+    rows = [{"task": name, "memory_bytes": size} for name, size in found if task in (None, name)]
+    columns = [Column("Task", "task"), Column("Pinned", "memory_bytes", format_memory)]
+    print_rows(rows, ["task", "memory_bytes"], columns, form, "Nothing is pinned.")
 
 
 def recommend(summary: Summary, form: Format) -> None:

@@ -7,13 +7,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from trident_flows.advisor.advisor import Advisor, UnknownTaskError
+from trident_flows.advisor.advisor import Advisor
 from trident_flows.cli.output import ExportFormat, Format, print_one, say, writing
+from trident_flows.cli.progress import showing_progress
 from trident_flows.history.importers.native import EXPORTED, export_row
 from trident_flows.history.importers.reader import read_jobs
+from trident_flows.model.progress import silent
 from trident_flows.model.records import Attempt, Source, Status
 from trident_flows.profiling.fingerprint import source_from_text
 from trident_flows.settings import stores_source
+
+# Fewer take only seconds, and need no word of their progress.
+QUIET_ROWS = 20_000
 
 
 def import_files(advisor: Advisor, files: list[Path], form: Format) -> None:
@@ -40,7 +45,8 @@ def import_files(advisor: Advisor, files: list[Path], form: Format) -> None:
                 yield source
 
     added = advisor.store.add_new(entries())
-    advisor.check_drift(tasks)
+    with showing_progress() as progress:
+        advisor.check_drift(tasks, progress if read > QUIET_ROWS else silent)
     if 0 < highest < 500_000:
         note = f"the highest peak is only {highest:,} bytes; a bare size is in bytes, not Mi"
         print(f"trident: {note}", file=sys.stderr)
@@ -60,8 +66,8 @@ def import_files(advisor: Advisor, files: list[Path], form: Format) -> None:
 def export(
     advisor: Advisor, path: Path | None, task: str | None, form: ExportFormat | None
 ) -> None:
-    if task is not None and task not in advisor.store.task_names():
-        raise UnknownTaskError(advisor.describe_unknown(task))
+    if task is not None:
+        advisor.require(task)
     name = path.name.lower().removesuffix(".gz") if path else ""
     form = form or next((f for f in ExportFormat if name.endswith(f".{f}")), ExportFormat.CSV)
     with writing(path, never=advisor.store.location.address) as file:

@@ -51,7 +51,7 @@ def _rows(attempts: list[Attempt]) -> list[list[float | None]]:
     for index in range(count):
         attempt = ordered[int((index + 0.5) * len(ordered) / count)]
         peak = attempt.peak_memory_bytes if attempt.has_own_peak else None
-        runtime = attempt.runtime_s
+        runtime = attempt.runtime_s if attempt.has_own_time else None
         if runtime is not None:
             # Waiting for a core comes from the parallelism chosen, not from the task.
             runtime = max(INSTANT_S, runtime - (attempt.cpu_wait_seconds or 0))

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
+from trident_flows.history import damage
 from trident_flows.history.location import Location
 from trident_flows.history.schema import HEAD, VERSION_TABLE
 from trident_flows.model.errors import StoreError
@@ -27,7 +29,10 @@ class Database:
         self.location = location
         # Makes a statement that has `on_conflict_do_nothing`.
         self.insert: Any = sqlite.insert if location.is_file else postgresql.insert
+        self._is_checked = not location.is_file
         with self._explaining():
+            if location.is_file:
+                damage.refuse_if_known(location)
             self.engine = _sqlite(location) if location.is_file else _postgres(location)
         try:
             self._migrate()
@@ -38,15 +43,30 @@ class Database:
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
         with self._explaining(), self.engine.connect() as connection:
+            # A read is one statement, so a transaction would only add round trips.
+            if not self.location.is_file:
+                connection.execution_options(isolation_level="AUTOCOMMIT")
             yield connection
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
         with self._explaining(), self.engine.begin() as connection:
             if self.location.is_file:
+                damage.refuse_if_known(self.location)
+                if not self._is_checked:
+                    damage.check(connection, self.location)
+                    self._is_checked = True
                 # Taking the write lock first lets SQLite queue us instead of failing us.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
+            else:
+                connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{LOCK_TIMEOUT_S}s'")
             yield connection
+
+    def now(self, connection: sa.Connection) -> float:
+        """By the clock that all of the store's writers share."""
+        if self.location.is_file:
+            return time.time()
+        return float(connection.scalar(sa.text("SELECT extract(epoch FROM clock_timestamp())")))
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -58,6 +78,9 @@ class Database:
             ) from None
         except (sa.exc.SQLAlchemyError, OSError) as error:
             cause = str(getattr(error, "orig", None) or error).strip().partition("\n")[0]
+            if damage.is_damage(error):
+                raise damage.found(self.location, cause) from None
+            cause = self.location.without_password(cause)
             raise StoreError(f"cannot use the history store {self.location}: {cause}") from None
 
     def _migrate(self) -> None:
@@ -92,11 +115,21 @@ class Database:
 def _sqlite(location: Location) -> sa.Engine:
     os.makedirs(os.path.dirname(location.address), exist_ok=True)
     # The rollback journal, not WAL: the spool batches writes, and WAL fails on network disks.
-    return sa.create_engine(
+    engine = sa.create_engine(
         sa.URL.create("sqlite", database=location.address),
-        poolclass=sa.NullPool,
+        pool_size=2,
+        max_overflow=-1,
         connect_args={"timeout": LOCK_TIMEOUT_S, "isolation_level": None},
     )
+
+    @sa.event.listens_for(engine, "checkout")
+    def reopen_if_stale(_connection: Any, record: Any, _proxy: Any) -> None:
+        """After a fork, or when the file has been moved aside or replaced."""
+        inode = os.stat(location.address).st_ino if os.path.exists(location.address) else None
+        if record.info.setdefault("opened", (os.getpid(), inode)) != (os.getpid(), inode):
+            raise sa.exc.DisconnectionError
+
+    return engine
 
 
 def _postgres(location: Location) -> sa.Engine:
@@ -107,14 +140,10 @@ def _postgres(location: Location) -> sa.Engine:
     if "@" in (url.host or ""):  # The driver would quote the rest of the password in its error.
         raise StoreError(f"{location} has an '@' in its password; write it as %40")
     defaults: dict[str, Any] = {"connect_timeout": CONNECT_TIMEOUT_S}
-    engine = sa.create_engine(
+    # A server that vanishes without a word is otherwise waited for, for hours.
+    defaults |= {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3}
+    return sa.create_engine(
         url,
         pool_pre_ping=True,
         connect_args={name: value for name, value in defaults.items() if name not in url.query},
     )
-
-    @sa.event.listens_for(engine, "begin")
-    def limit_waiting(connection: sa.Connection) -> None:
-        connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{LOCK_TIMEOUT_S}s'")
-
-    return engine

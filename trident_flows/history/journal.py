@@ -4,15 +4,17 @@ Every record goes here first. One `write` call costs microseconds, needs no data
 survives SIGKILL. A writer holds a lock on its file, which tells readers that it is alive.
 """
 
+import errno
 import json
 import os
 import sys
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 from trident_flows.history.location import Location
-from trident_flows.model.records import Attempt, Heartbeat, Run, Source
+from trident_flows.model.records import Attempt, Heartbeat, Planned, Run, Source
 
 FORMAT = 1
 RECORDS = ".records"
@@ -20,7 +22,7 @@ HEARTBEATS = ".heartbeats"
 # A reader deletes a file only once its writer has left it.
 ROTATE_BYTES = 4 * 2**20
 
-Entry = Attempt | Heartbeat | Run | Source
+Entry = Attempt | Heartbeat | Planned | Run | Source
 
 
 def try_lock(descriptor: int) -> bool:
@@ -51,7 +53,7 @@ class Journal:
         self._suffix = suffix
         self._lock = threading.RLock()
         self._descriptor: int | None = None
-        self._written = 0
+        self._path, self._written = "", 0
 
     def append(self, entry: Entry) -> None:
         fields: dict[str, Any] = {k: v for k, v in vars(entry).items() if v is not None}
@@ -61,12 +63,11 @@ class Journal:
                 self._written > ROTATE_BYTES or os.fstat(self._descriptor).st_nlink == 0
             ):
                 self.close()
-            if self._descriptor is None:
-                self._descriptor, self._written = self._open(), 0
-            if os.write(self._descriptor, line) < len(line):
-                self.close()  # The next line must not be glued to this torn one.
-                raise OSError("the spool's disk is full")
-            self._written += len(line)
+            if self._descriptor is not None:
+                with suppress(OSError):
+                    self._write(self._descriptor, line)
+                    return
+            self._begin_with(line)
 
     def close(self) -> None:
         with self._lock:
@@ -78,11 +79,29 @@ class Journal:
             os.close(self._descriptor)
             self._descriptor = None
 
-    def _open(self) -> int:
+    def _write(self, descriptor: int, line: bytes) -> None:
+        try:
+            if os.write(descriptor, line) < len(line):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        except OSError:
+            # The next line must not be glued to a torn one, nor empty files pile up.
+            with suppress(OSError):
+                if self._written:
+                    os.ftruncate(descriptor, self._written)
+                else:
+                    os.unlink(self._path)
+            self.close()
+            raise
+        self._written += len(line)
+
+    def _begin_with(self, line: bytes) -> None:
+        """In the first folder that takes it, which may be on another disk."""
         problems = []
         for folder in self.location.spool_folders():
             try:
-                return self._open_in(folder)
+                self._descriptor, self._written = self._open_in(folder), 0
+                self._write(self._descriptor, line)
+                return
             except OSError as error:
                 problems.append(f"{folder}: {error.strerror or error}")
         raise OSError(f"no spool folder can be written ({'; '.join(problems)})")
@@ -103,4 +122,5 @@ class Journal:
         except OSError:
             os.close(descriptor)
             raise
+        self._path = stem + self._suffix
         return descriptor

@@ -11,8 +11,9 @@ from trident_flows.model.errors import SettingError, warn_once
 from trident_flows.settings import store_setting
 
 _URL = re.compile(r"([A-Za-z][\w+]*)://(.*)", re.DOTALL)
-_PASSWORD = re.compile(r"(://[^:/@]*:).*@", re.DOTALL)
+_PASSWORD = re.compile(r"(://[^:/]*:).*@", re.DOTALL)
 _QUERY_PASSWORD = re.compile(r"(password=)[^&]*", re.IGNORECASE)
+_MISTYPED_URL = re.compile(r"://|:[^\\/].*@|password\s*=|^postgres(ql)?:", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,20 @@ class Location:
 
     def __str__(self) -> str:
         return _QUERY_PASSWORD.sub(r"\1***", _PASSWORD.sub(r"\1***@", self.address))
+
+    def without_user(self) -> str:
+        """For a page that is passed around: the file's name, or the host and database."""
+        if self.is_file:
+            return os.path.basename(self.address)
+        return str(self).partition("://")[2].partition("?")[0].rpartition("@")[2]
+
+    def without_password(self, text: str) -> str:
+        """For a driver's message, which may quote parts of the address."""
+        found = re.findall(r"://[^:/]*:(.+)@|password=([^&]+)", self.address, re.IGNORECASE)
+        for secret in filter(None, (each for pair in found for each in pair)):
+            for spelling in (secret, unquote(secret)):
+                text = re.sub(rf"(?<!\w){re.escape(spelling)}(?!\w)", "***", text)
+        return text
 
     def spool_folders(self) -> list[str]:
         """Writers use the first that they can; readers drain them all."""
@@ -42,8 +57,8 @@ class Location:
 
 
 def locate(setting: str | None = None) -> Location:
-    """Resolve `setting`, else `TRIDENT_DB`, else the default file. Touches no store."""
-    setting = setting or store_setting()
+    """Resolve `setting`, else the `db` setting, else the default file. Touches no store."""
+    setting = (setting or store_setting()).strip()
     if setting:
         return _parse(setting)
     path = os.path.join(_data_folder(), "history.db")
@@ -72,6 +87,11 @@ def _parse(setting: str) -> Location:
                 "sqlite:/// or postgresql://"
             )
         path = unquote(rest.removeprefix("/").partition("?")[0])
+    elif _MISTYPED_URL.search(setting):  # It is not quoted, since it may hold a password.
+        raise SettingError(
+            "the store (TRIDENT_DB or --db) is neither a file path nor a URL; write it as "
+            "postgresql://user:password@host/database"
+        )
     if path in ("", ":memory:"):
         raise SettingError("the store (TRIDENT_DB or --db) is in memory, which keeps nothing")
     return Location(os.path.abspath(os.path.expanduser(path)), is_file=True)

@@ -1,11 +1,22 @@
-"""Deletes old history, except what sizing and planning still read."""
+"""Deletes history: what is old and no longer read, or all of one task."""
 
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from trident_flows.history import totals
 from trident_flows.history.database import Database
-from trident_flows.history.schema import attempts, embeddings, runs, sources, tasks
+from trident_flows.history.schema import (
+    alarms,
+    attempts,
+    choices,
+    embeddings,
+    plans,
+    runs,
+    sources,
+    tasks,
+)
+from trident_flows.model.records import FAN_OUT_PREFIX
 
 _BATCH = 500
 
@@ -30,6 +41,8 @@ def prune(database: Database, before: float, keep: int, dry_run: bool) -> Pruned
             old = own & _is_old(connection, name, before, keep)
             codes.update(_fingerprints(connection, old))
             kept_codes.update(_fingerprints(connection, own & (~old | attempts.c.ended.is_(None))))
+            if not dry_run:
+                totals.keep(connection, name, old)
             deleted += _delete(connection, attempts, old, dry_run)
     with database.writing() as connection:
         later = runs.alias()
@@ -37,12 +50,29 @@ def prune(database: Database, before: float, keep: int, dry_run: bool) -> Pruned
             later.c.pipeline == runs.c.pipeline, later.c.ended > runs.c.ended
         )
         shapes = _delete(connection, runs, (runs.c.ended < before) & is_outdated, dry_run)
+        shapes += _delete(connection, plans, plans.c.ended < before, dry_run)
         # Only code whose attempts went: `trident embed` stores code that has none yet.
-        unused, texts = sorted(codes - kept_codes), 0
-        for batch in (unused[start : start + _BATCH] for start in range(0, len(unused), _BATCH)):
-            texts += _delete(connection, sources, sources.c.fingerprint.in_(batch), dry_run)
-            _delete(connection, embeddings, embeddings.c.fingerprint.in_(batch), dry_run)
-    return Pruned(deleted, shapes, texts)
+        return Pruned(deleted, shapes, _delete_code(connection, codes - kept_codes, dry_run))
+
+
+def forget(database: Database, task: str, dry_run: bool) -> Pruned:
+    """Code stays if another task has run it."""
+    own = attempts.c.task == task
+    with database.writing() as connection:
+        codes = set(_fingerprints(connection, own)) - set(_fingerprints(connection, ~own))
+        deleted = _delete(connection, attempts, own, dry_run)
+        for table in (tasks, alarms, choices):
+            _delete(connection, table, table.c.task == task, dry_run)
+        shapes = _delete(connection, runs, runs.c.pipeline == FAN_OUT_PREFIX + task, dry_run)
+        return Pruned(deleted, shapes, _delete_code(connection, codes, dry_run))
+
+
+def _delete_code(connection: sa.Connection, fingerprints: set[str], dry_run: bool) -> int:
+    unused, texts = sorted(fingerprints), 0
+    for batch in (unused[start : start + _BATCH] for start in range(0, len(unused), _BATCH)):
+        texts += _delete(connection, sources, sources.c.fingerprint.in_(batch), dry_run)
+        _delete(connection, embeddings, embeddings.c.fingerprint.in_(batch), dry_run)
+    return texts
 
 
 def _is_old(

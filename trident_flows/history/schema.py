@@ -62,8 +62,14 @@ attempts = Table(
     Column("shared_process", Boolean, nullable=False),
     Column("peak_method", Text),
     Column("error", Text),
+    Column("planned_memory_bytes", BigInteger),
+    Column("planned_cpus", Double),
+    Column("settings", Text),
+    Column("chunk_items", BigInteger),
+    Column("within_grant", Boolean),
     Index("trident_attempts_task_ended", "task", "ended"),
     Index("trident_attempts_status", "status"),
+    Index("trident_attempts_task_run", "task_run_id"),
 )
 
 tasks = Table(
@@ -79,6 +85,8 @@ tasks = Table(
     # What other tasks may learn from this one, as of the last check, and its latest end then.
     Column("digest", JSON),
     Column("last_ended", Double),
+    # The totals of its attempts that were pruned.
+    Column("pruned", JSON),
 )
 
 alarms = Table(
@@ -101,6 +109,28 @@ runs = Table(
     Column("ended", Double, nullable=False),
     Column("shape", JSON, nullable=False),
     Index("trident_runs_pipeline_ended", "pipeline", "ended"),
+)
+
+plans = Table(
+    "trident_plans",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("pipeline", Text, nullable=False),
+    Column("run_id", Text, nullable=False),
+    Column("started", Double, nullable=False),
+    Column("ended", Double, nullable=False),
+    Column("stages", JSON, nullable=False),
+    Column("bottleneck", Text),
+    Column("notes", JSON, nullable=False),
+    Index("trident_plans_run", "run_id"),
+)
+
+choices = Table(
+    "trident_choices",
+    metadata,
+    Column("task", Text, primary_key=True),
+    Column("pinned_bytes", BigInteger),
+    Column("accepted_until", Double),
 )
 
 sources = Table(

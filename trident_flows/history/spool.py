@@ -19,12 +19,14 @@ from trident_flows.history.journal import FORMAT, HEARTBEATS, RECORDS, Entry, is
 from trident_flows.history.location import Location
 from trident_flows.model.errors import StoreError, warn_once
 from trident_flows.model.log import logger
-from trident_flows.model.records import Attempt, Heartbeat, Run, Source, Status
+from trident_flows.model.records import Status
 
 BATCH_BYTES = 2**20
 LOCK_WAIT_S = 20.0
+REJECTED = "rejected.txt"
 
-_KINDS: dict[str, type[Entry]] = {kind.__name__: kind for kind in (Attempt, Heartbeat, Run, Source)}
+_KINDS: dict[str, type[Entry]] = {kind.__name__: kind for kind in get_args(Entry)}
+_DAMAGE = (ValueError, TypeError, KeyError, RecursionError)
 
 
 class Sink(Protocol):
@@ -33,17 +35,23 @@ class Sink(Protocol):
 
 def has_backlog(location: Location) -> bool:
     """Whether any journal holds lines that the store has not had."""
+    return any(backlog(location))
+
+
+def backlog(location: Location) -> Iterator[int]:
+    """The bytes of them in each journal."""
     for folder in _folders(location):
         for path in [*folder.glob(f"*{RECORDS}"), *folder.glob(f"*{HEARTBEATS}")]:
             with suppress(FileNotFoundError):
-                if path.stat().st_size > _bookmark(path):
-                    return True
-    return False
+                yield max(0, path.stat().st_size - _bookmark(path))
 
 
 @contextmanager
 def draining(location: Location, wait_s: float = LOCK_WAIT_S) -> Iterator[list[Path]]:
-    """Become the only reader of the store's spool folders, and yield them."""
+    """Become the only reader of the store's spool folders, and yield them.
+
+    Meeting another reader is routine, so only a full wait in vain is warned of.
+    """
     deadline = time.monotonic() + wait_s
     with ExitStack() as stack:
         folders = []
@@ -55,7 +63,9 @@ def draining(location: Location, wait_s: float = LOCK_WAIT_S) -> Iterator[list[P
                 continue
             while not try_lock(lock.fileno()):
                 if time.monotonic() > deadline:
-                    warn_once(f"spool-{folder}", f"another process is still draining {folder}")
+                    if wait_s >= LOCK_WAIT_S:
+                        busy = f"another process is still draining {folder}; no record is lost"
+                        warn_once(f"spool-{folder}", busy)
                     break
                 time.sleep(0.02)
             else:
@@ -75,14 +85,39 @@ def deliver(folders: list[Path], sink: Sink) -> None:
         raise StoreError(f"cannot drain the spool: {error}") from error
 
 
+def peek(location: Location) -> Iterator[Entry]:
+    """What waits, in its order of delivery, for one who cannot wait for the spool's reader.
+
+    No lock is taken and no bookmark moved. A journal that would take it past `BATCH_BYTES` is
+    left out.
+    """
+    room, folders = BATCH_BYTES, _folders(location)
+    for suffix in (RECORDS, HEARTBEATS):
+        for path in _journals(folders, suffix):
+            lines = []
+            # One that is gone has been delivered.
+            with suppress(OSError), open(path, "rb") as file:
+                start, size = file.seek(_bookmark(path)), os.fstat(file.fileno()).st_size
+                if size - start <= room:
+                    lines = _next_lines(file, size, closed=False)
+            room -= sum(map(len, lines))
+            for line in lines:
+                with suppress(_NewerFormatError, *_DAMAGE):
+                    yield _decode(line)
+
+
 def _folders(location: Location) -> list[Path]:
     folders = location.spool_folders()
     return [Path(f) for f in folders if os.path.isdir(f) and is_trusted(f, location)]
 
 
+def _journals(folders: list[Path], suffix: str) -> list[Path]:
+    return sorted((p for f in folders for p in f.glob(f"*{suffix}")), key=lambda p: p.name)
+
+
 def _extents(folders: list[Path], suffix: str) -> list[tuple[Path, int, bool]]:
     found = []
-    for path in sorted((p for f in folders for p in f.glob(f"*{suffix}")), key=lambda p: p.name):
+    for path in _journals(folders, suffix):
         with open(path, "rb") as file:
             closed = try_lock(file.fileno())
             found.append((path, os.fstat(file.fileno()).st_size, closed))
@@ -100,12 +135,14 @@ def _deliver_file(path: Path, size: int, closed: bool, sink: Sink) -> None:
                 except _NewerFormatError:
                     warn_once("spool-format", f"{path} is from a newer Trident; it is left to it")
                     return
-                except (ValueError, TypeError, KeyError, RecursionError):
+                except _DAMAGE:
                     rejected.append(line)
             sink.write(entries)
             if rejected:
                 _set_aside(path, rejected)
-            path.with_name(path.name + ".sent").write_text(str(file.tell()))
+            # On a full disk, deleting delivered files is what makes room.
+            with suppress(OSError):
+                path.with_name(path.name + ".sent").write_text(str(file.tell()))
     if closed:
         path.with_name(path.name + ".sent").unlink(missing_ok=True)
         with suppress(PermissionError):
@@ -132,7 +169,7 @@ def _bookmark(path: Path) -> int:
 
 
 def _set_aside(path: Path, lines: list[bytes]) -> None:
-    rejected = path.with_name("rejected.txt")
+    rejected = path.with_name(REJECTED)
     with open(rejected, "ab") as file:
         file.writelines(line.rstrip(b"\n") + b"\n" for line in lines)
     logger.warning("Trident: moved %d damaged spool line(s) to %s", len(lines), rejected)

@@ -5,27 +5,32 @@ The contract, which tests/core/test_store.py holds both databases to:
 - Any number of threads and processes may use a store at once.
 - Writing an entry twice equals writing it once.
 - An attempt's end record never changes. It replaces whatever was presumed from heartbeats.
+  The one exception is a failure whose cause the platform names later, such as an eviction.
 - A call that raises `StoreError` has changed nothing, `prune` apart.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import sqlalchemy as sa
 
-from trident_flows.history import retention, spool
+from trident_flows.history import clocks, retention, spool
+from trident_flows.history.choices import Choices
 from trident_flows.history.database import Database
 from trident_flows.history.journal import Entry
 from trident_flows.history.location import Location
-from trident_flows.history.schema import alarms, attempts, runs, sources, tasks
-from trident_flows.model.records import Alarm, Attempt, Heartbeat, Run, Source, Status
+from trident_flows.history.overview import Overview
+from trident_flows.history.schema import alarms, attempts, plans, runs, sources, tasks
+from trident_flows.model.records import Alarm, Attempt, Heartbeat, Planned, Run, Source, Status
 
 if TYPE_CHECKING:
+    from trident_flows.history.health import Health
     from trident_flows.history.learnt import Learnt
 
-_BATCH = 2000
+_BATCH, _PAGE = 2000, 20_000
+_FIELDS = [str(column.name) for column in attempts.c]
 _UNFINISHED = (attempts.c.status == "running") | (attempts.c.status == "lost")
 # An end record clears the heartbeat, so a row that has one holds at best a presumption.
 _NO_END_RECORD = _UNFINISHED | attempts.c.heartbeat.is_not(None)
@@ -42,6 +47,7 @@ class Store:
     def __init__(self, location: Location) -> None:
         self.location = location
         self._database = Database(location)
+        self.choices, self.overview = Choices(self._database), Overview(self._database)
 
     def __enter__(self) -> Self:
         return self
@@ -58,6 +64,11 @@ class Store:
 
         return Learnt(self._database)
 
+    def examine(self) -> "Health":
+        from trident_flows.history.health import examine
+
+        return examine(self._database)
+
     def drain(self, wait_s: float = spool.LOCK_WAIT_S) -> None:
         """Take in what this machine's spool holds."""
         with spool.draining(self.location, wait_s) as folders:
@@ -65,22 +76,15 @@ class Store:
 
     def write(self, entries: Sequence[Entry]) -> None:
         """Apply `entries` in one transaction."""
-        latest: dict[str, Attempt] = {}
-        for entry in entries:
-            if isinstance(entry, Attempt):
-                known = latest.get(entry.id)
-                if known is None or known.status in (Status.RUNNING, Status.LOST):
-                    latest[entry.id] = entry
         with self._database.writing() as connection:
-            # In one order everywhere, so that PostgreSQL writers cannot deadlock.
-            ended = self._put_attempts(connection, [latest[key] for key in sorted(latest)])
+            entries = clocks.not_after(entries, self._database.now(connection))
+            ended = self._put_attempts(connection, _one_for_each_id(entries))
             for entry in entries:
                 if isinstance(entry, Heartbeat):
                     self._put_heartbeat(connection, entry)
-                elif isinstance(entry, Run):
-                    connection.execute(
-                        self._database.insert(runs).on_conflict_do_nothing(), vars(entry)
-                    )
+                elif isinstance(entry, Run | Planned):
+                    insert = self._database.insert(runs if isinstance(entry, Run) else plans)
+                    connection.execute(insert.on_conflict_do_nothing(), vars(entry))
             self._put_sources(connection, [e for e in entries if isinstance(e, Source)])
             self._mark_unchecked(connection, ended)
 
@@ -94,7 +98,7 @@ class Store:
         with self._database.writing() as connection:
             while batch := list(islice(remaining, _BATCH)):
                 self._put_sources(connection, [e for e in batch if isinstance(e, Source)])
-                rows = [vars(entry) for entry in batch if isinstance(entry, Attempt)]
+                rows = _without_empty_columns([vars(e) for e in batch if isinstance(e, Attempt)])
                 for task, ended in connection.execute(statement, rows) if rows else ():
                     added += 1
                     oldest[task] = min(ended, oldest.get(task, ended))
@@ -104,6 +108,20 @@ class Store:
     def prune(self, before: float, keep: int, dry_run: bool = False) -> retention.Pruned:
         """Task by task, so a failure may leave it partly done."""
         return retention.prune(self._database, before, keep, dry_run)
+
+    def forget(self, task: str, dry_run: bool = False) -> retention.Pruned:
+        return retention.forget(self._database, task, dry_run)
+
+    def pages(self, task: str, since: float = -1e300) -> Iterator[list[Attempt]]:
+        """All that ended from `since` on, by end. No lock is held between pages."""
+        row = attempts.c
+        query = sa.select(attempts).where(row.task == task).order_by(row.ended, row.id).limit(_PAGE)
+        page = list(self._read(query.where(row.ended >= max(since, -1e300))))
+        while page:
+            yield page
+            last = page[-1]
+            later = (row.ended >= last.ended) & ((row.ended > last.ended) | (row.id > last.id))
+            page = list(self._read(query.where(later))) if len(page) == _PAGE else []
 
     def attempts(self, task: str | None = None, last: int | None = None) -> Iterator[Attempt]:
         """Attempts by start, oldest first; with `last`, only that many of the newest."""
@@ -122,16 +140,23 @@ class Store:
         since: float | None = None,
         last: int | None = None,
         statuses: Sequence[Status] = (),
+        but: Collection[str] = (),
     ) -> list[Attempt]:
-        """A task's attempts that ended at or after `since`, by end, oldest first."""
-        query = sa.select(attempts).where(attempts.c.task == task, attempts.c.ended.is_not(None))
-        if since is not None:
-            query = query.where(attempts.c.ended >= since)
-        if statuses:
-            # The cast keeps SQLite's planner on the (task, ended) index.
-            query = query.where(sa.cast(attempts.c.status, sa.Text).in_(map(str, statuses)))
-        query = query.order_by(attempts.c.ended.desc(), attempts.c.id.desc()).limit(last)
-        return list(self._read(query))[::-1]
+        """A task's attempts that ended at or after `since`, by end, oldest first.
+
+        Those whose ids are in `but` are left out.
+        """
+        values = {"task": task, "since": -1e300 if since is None else since}
+        return list(self._read(_finished(tuple(statuses), last), values, but))[::-1]
+
+    def last_try(self, task: str, task_run_id: str, since: float) -> Attempt | None:
+        """The task run's latest attempt, if it is still open or ended after `since`."""
+        query = sa.select(attempts).where(
+            attempts.c.task == task,
+            attempts.c.task_run_id == task_run_id,
+            attempts.c.ended.is_(None) | (attempts.c.ended >= since),
+        )
+        return next(iter(list(self._read(query.order_by(attempts.c.started.desc())))), None)
 
     def latest_successes(self, last: int) -> list[Attempt]:
         """Of every task, by start, oldest first."""
@@ -152,11 +177,18 @@ class Store:
         with self._database.reading() as connection:
             return sorted(connection.scalars(sa.select(tasks.c.task)))
 
+    def has_task(self, task: str) -> bool:
+        with self._database.reading() as connection:
+            return bool(connection.scalar(sa.select(tasks.c.task).where(tasks.c.task == task)))
+
     def unchecked(self, only: Collection[str] | None = None) -> Iterator[Unchecked]:
         """The tasks that have attempts not yet checked for drift."""
         pending = tasks.c.unchecked_since.is_not(None)
+        query = sa.select(tasks.c.task).where(pending)
+        if only is not None and len(only) < 100:
+            query = query.where(tasks.c.task.in_(only))
         with self._database.reading() as connection:
-            names = sorted(connection.scalars(sa.select(tasks.c.task).where(pending)))
+            names = sorted(connection.scalars(query))
         for name in names if only is None else set(names).intersection(only):
             with self._database.reading() as connection:
                 row = connection.execute(
@@ -213,11 +245,19 @@ class Store:
         with self._database.reading() as connection:
             return [Run(**row) for row in connection.execute(query).mappings()][::-1]
 
-    def _read(self, query: sa.Select[Any]) -> Iterator[Attempt]:
+    def _read(
+        self,
+        query: sa.Executable,
+        values: Mapping[str, Any] | None = None,
+        but: Collection[str] = (),
+    ) -> Iterator[Attempt]:
         with self._database.reading() as connection:
-            for row in connection.execute(query).mappings():
-                fields: dict[str, Any] = {**row, "status": Status(row["status"])}
-                yield Attempt(**fields)
+            for row in connection.execute(query, values):
+                if row[0] not in but:
+                    # A frozen record's own constructor would take most of the time.
+                    attempt = object.__new__(Attempt)
+                    vars(attempt).update(zip(_FIELDS, row, strict=True), status=Status(row[2]))
+                    yield attempt
 
     def _put_attempts(
         self, connection: sa.Connection, batch: list[Attempt]
@@ -244,7 +284,11 @@ class Store:
             if getattr(beat, name):
                 values[name] = _larger(attempts.c[name], getattr(beat, name))
         which = (attempts.c.id == beat.id) & _UNFINISHED
-        if beat.status is None:
+        if beat.cause:
+            which = (attempts.c.id == beat.id) & (attempts.c.status != "succeeded")
+            values |= {"status": str(beat.status), "error": beat.cause, "heartbeat": None}
+            values |= {"ended": beat.at, "runtime_s": beat.at - attempts.c.started}
+        elif beat.status is None:
             # A later heartbeat shows that an attempt presumed lost is alive.
             which &= attempts.c.ended.is_(None) | (attempts.c.ended < beat.at)
             values |= {"status": "running", "ended": None, "runtime_s": None}
@@ -268,6 +312,35 @@ class Store:
                 mark = tasks.c.unchecked_since
                 changes["unchecked_since"] = sa.case((mark < since, mark), else_=since)
             connection.execute(insert.on_conflict_do_update(index_elements=["task"], set_=changes))
+
+
+def _without_empty_columns(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    used = [name for name in _FIELDS if any(row[name] is not None for row in rows)]
+    return [{name: row[name] for name in used} for row in rows]
+
+
+def _one_for_each_id(entries: Sequence[Entry]) -> list[Attempt]:
+    """In one order everywhere, so that PostgreSQL writers cannot deadlock."""
+    latest: dict[str, Attempt] = {}
+    for entry in entries:
+        if isinstance(entry, Attempt):
+            known = latest.get(entry.id)
+            if known is None or known.status in (Status.RUNNING, Status.LOST):
+                latest[entry.id] = entry
+    return [latest[key] for key in sorted(latest)]
+
+
+@lru_cache(maxsize=16)
+def _finished(statuses: tuple[Status, ...], last: int | None) -> sa.Executable:
+    """Built once, because a scheduler waits for it at every launch."""
+    query = sa.select(attempts).where(
+        attempts.c.task == sa.bindparam("task"), attempts.c.ended >= sa.bindparam("since")
+    )
+    if statuses:
+        # The cast keeps SQLite's planner on the (task, ended) index.
+        names = [sa.literal(str(status)) for status in statuses]
+        query = query.where(sa.cast(attempts.c.status, sa.Text).in_(names))
+    return query.order_by(attempts.c.ended.desc(), attempts.c.id.desc()).limit(last)
 
 
 def _larger(column: sa.ColumnElement[Any], value: float) -> sa.ColumnElement[Any]:

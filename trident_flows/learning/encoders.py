@@ -7,8 +7,8 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from trident_flows.learning.progress import Progress, counting
 from trident_flows.model.errors import ModelError
+from trident_flows.model.progress import Progress, counting
 from trident_flows.sizing.curve import Vector
 from trident_flows.sizing.tokens import TOKENS, token_vector
 

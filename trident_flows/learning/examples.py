@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from trident_flows.backtest.ours import Ours
 from trident_flows.backtest.replay import Guess, replay
-from trident_flows.learning.progress import Progress, ticker
 from trident_flows.model.errors import ModelError
+from trident_flows.model.progress import Progress, ticker
 from trident_flows.model.records import Attempt, Bounds, Launch
 from trident_flows.sizing.forecast import Forecast
 from trident_flows.sizing.resource import Resource

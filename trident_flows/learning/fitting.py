@@ -10,7 +10,7 @@ from trident_flows.learning.boosting import Contest, fit_fusion, total_error
 from trident_flows.learning.encoders import Encoder, encode_all
 from trident_flows.learning.examples import MIN_BLOCK, Example, thinned
 from trident_flows.learning.heads import fit_features, fit_heads, row_of
-from trident_flows.learning.progress import Progress
+from trident_flows.model.progress import Progress
 from trident_flows.sizing.code_model import predict
 from trident_flows.sizing.curve import Vector
 from trident_flows.sizing.experts import EXPERTS

@@ -15,7 +15,7 @@ import transformers
 from trident_flows.learning.encoders import encode_all, head_and_tail
 from trident_flows.learning.examples import Example
 from trident_flows.learning.heads import Head, fit_features, fit_heads, row_of
-from trident_flows.learning.progress import Progress, counting
+from trident_flows.model.progress import Progress, counting
 from trident_flows.sizing.code_model import Features, predict
 from trident_flows.sizing.curve import Vector
 from trident_flows.sizing.resource import Resource

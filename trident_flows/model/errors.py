@@ -1,4 +1,6 @@
-"""The errors we raise, and the one way we warn."""
+"""The errors we raise, the one way we warn, and the one way we guess at a misspelling."""
+
+from collections.abc import Collection
 
 
 class TridentError(Exception):
@@ -31,6 +33,17 @@ class TaskKilledError(TridentError):
 
 class TaskOutOfMemoryError(TaskKilledError, MemoryError):
     """An attempt ran out of memory and may not be retried larger."""
+
+
+def suggest(
+    word: object, known: Collection[str], otherwise: str | None = None, cutoff: float = 0.6
+) -> str:
+    """The nearest of `known`, as a question. Failing that `otherwise`, by default all of them."""
+    import difflib
+
+    if close := difflib.get_close_matches(str(word), known, 1, cutoff):
+        return f"did you mean {close[0]!r}?"
+    return f"the choices are {', '.join(known)}" if otherwise is None else otherwise
 
 
 _warned: set[str] = set()

@@ -1,5 +1,6 @@
 """What is declared, granted and observed about a task. Times are epoch seconds."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -11,6 +12,12 @@ DEFAULT_RISK = 0.03
 # What is watched for drift.
 PEAK_MEMORY = "peak_memory"
 METRICS = (PEAK_MEMORY, "runtime")
+# Of a task, pipeline or run. PostgreSQL cannot index much more.
+MAX_NAME_LENGTH = 500
+# The basis of a size that a person has fixed.
+PINNED = "pinned"
+# Before a task's name, the pipeline whose runs hold the overhead of its chunks.
+FAN_OUT_PREFIX = "fan-out/"
 # What torch and CuPy raise when a device is full.
 GPU_OOM_ERROR = "OutOfMemoryError"
 
@@ -20,6 +27,11 @@ def has_control_characters(text: str) -> bool:
     return not text.isprintable() and any(
         c < " " or "\x7f" <= c <= "\x9f" or "\ud800" <= c <= "\udfff" for c in text
     )
+
+
+def error_name(error: BaseException) -> str:
+    """As a record has it. Libraries have their own kinds of `MemoryError`."""
+    return "MemoryError" if isinstance(error, MemoryError) else type(error).__name__
 
 
 class Status(StrEnum):
@@ -67,6 +79,9 @@ class Bounds:
     # The memory of one device.
     device_bytes: int | None = None
 
+    def ceiling_for(self, declared: Declaration) -> int | None:
+        return min(filter(None, (declared.max_memory_bytes, self.ceiling_bytes)), default=None)
+
 
 @dataclass(frozen=True)
 class Grant:
@@ -81,6 +96,8 @@ class Grant:
     devices: tuple[str, ...] = ()
     gpu_memory_bytes: int | None = None
     applied: bool = False
+    # What `tune` chose for the attempt, where Trident launched it.
+    settings: Mapping[str, float] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -126,9 +143,19 @@ class Attempt:
     written_bytes: int | None = None
     shared_process: bool = False
     # "exact": the kernel's high-water mark. "sampled": a short spike may have been missed.
+    # "metrics": a cluster's samples, which may miss a longer one.
     peak_method: str | None = None
     # An exception's type or a signal's name. Never a message, which may hold secrets.
     error: str | None = None
+    # Of a whole flow run: what its runner's plan asks for, however much the pod allowed.
+    planned_memory_bytes: int | None = None
+    planned_cpus: float | None = None
+    # The numbers that `tune` had ranges for, as JSON.
+    settings: str | None = None
+    # For a chunk of a fan-out: the items that it ran. Its `input_bytes` are of the largest.
+    chunk_items: int | None = None
+    # It ran inside a pod that Trident sized, so any saving is that pod's.
+    within_grant: bool | None = None
 
     @property
     def time(self) -> float:
@@ -145,10 +172,28 @@ class Attempt:
         )
 
     @property
+    def has_own_time(self) -> bool:
+        """Whether the run time is that of one call."""
+        return self.runtime_s is not None and (self.chunk_items or 1) == 1
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether it ran on Trident's advice, and not simply as declared."""
+        granted = self.granted_memory_bytes
+        is_advised = granted == self.recommended_memory_bytes
+        return granted is not None and (is_advised or granted != self.declared_memory_bytes)
+
+    @property
     def ran_out_of_gpu_memory(self) -> bool:
         return (
             self.status is Status.OOM and self.error == GPU_OOM_ERROR and bool(self.declared_gpus)
         )
+
+    def status_after(self, error: str | None) -> Status:
+        """If its call raised the error of this name, or none."""
+        if error == "MemoryError" or (error == GPU_OOM_ERROR and self.declared_gpus):
+            return Status.OOM
+        return Status.FAILED if error else Status.SUCCEEDED
 
     def launch(self, running: int = 0) -> Launch:
         return Launch(
@@ -190,6 +235,8 @@ class Heartbeat:
     peak_memory_bytes: int | None = None
     peak_gpu_memory_bytes: int | None = None
     status: Status | None = None
+    # A platform's own word for the ending, such as "OOMKilled". It is final.
+    cause: str | None = None
 
 
 @dataclass(frozen=True)
@@ -220,6 +267,21 @@ class Run:
     shape: list[dict[str, Any]] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Planned:
+    """A plan that a run followed, kept for people to read."""
+
+    id: str
+    pipeline: str
+    run_id: str
+    started: float
+    ended: float
+    # Each has a `name` and `replicas`, and may have `pools`, `items`, `memory_bytes` and `cpus`.
+    stages: list[dict[str, Any]] = field(default_factory=list)
+    bottleneck: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+
 class Step(NamedTuple):
     """One step towards a size: what it made of the size, if anything, and why."""
 
@@ -236,14 +298,19 @@ class Recommendation:
     task: str
     memory_bytes: int
     cpus: float
-    # What the size rests on: a level of history, "declared" or "default".
+    # What the size rests on: a level of history, "declared", "default" or "pinned".
     basis: str
     samples: int
     extrapolated: bool
     reasons: tuple[str, ...]
-    # "declared", "history" (no model), "bypass" (the gate skipped it) or "fusion".
+    # "declared", "history" (no model), "bypass" (the gate skipped it), "fusion" or "pinned".
     route: str = "declared"
     predicted_memory_bytes: int | None = None
     gpu_memory_bytes: int | None = None
     predicted_gpu_memory_bytes: int | None = None
     steps: tuple[Step, ...] = ()
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it rests on the task's own history or pin, and not on a guess or on others."""
+        return self.basis in ("fingerprint", "task", PINNED)

@@ -11,7 +11,9 @@ GIB = 2**30
 MAX_BYTES = 2**62
 
 _PREFIXES = "KMGTPE"
-_QUANTITY = re.compile(r"(\d+\.?\d*|\.\d+)(?:[eE]([+-]?\d{1,2}))?\s*([A-Za-z]*)", re.ASCII)
+_QUANTITY = re.compile(
+    r"(\d{1,40}(?:\.\d{0,40})?|\.\d{1,40})(?:[eE]([+-]?\d{1,2}))?\s*([A-Za-z]*)", re.ASCII
+)
 
 
 def parse_memory(value: object, name: str = "memory") -> int:

@@ -75,7 +75,8 @@ def _better_patterns(
     options = group.options_in(pool.name)
     sizes = {stage: list(shares(options[stage], pool).values()) for stage in values}
     guesses = []
-    for weights in ((1, 1, 1, 0), (1, 0.2, 0.5, 0), (0.2, 1, 0.5, 0)):
+    named = (1,) * sum(map(bool, pool.resources.values()))
+    for weights in ((1, 1, 1, 0, *named), (1, 0.2, 0.5, 0, *named), (0.2, 1, 0.5, 0, *named)):
         density = {
             stage: values[stage] / sum(w * s for w, s in zip(weights, size, strict=True))
             for stage, size in sizes.items()

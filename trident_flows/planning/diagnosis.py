@@ -11,6 +11,7 @@ def _needs(option: Option) -> dict[str, float]:
         "memory": option.memory_bytes,
         "gpus": option.gpus,
         "gpu_memory": option.gpu_memory_bytes if option.gpus else 0,
+        **option.resources,
     }
 
 
@@ -21,28 +22,37 @@ def _offers(pool: Pool) -> dict[str, float]:
         "memory": pool.memory_bytes,
         "gpus": pool.gpus,
         "gpu_memory": gpu_memory,
+        **pool.resources,
     }
 
 
 def explain_infeasible(group: Group) -> str:
     pool_sets = {frozenset(stage.options) for stage in group.stages} | {frozenset(group.pools)}
+    named = sorted({name for _, _, option in group.choices() for name in option.resources})
+    each = (
+        "one replica" if all(s.min_replicas == 1 for s in group.stages) else "the min_replicas of"
+    )
     pressures = []
     for pools in sorted(pool_sets, key=lambda names: (len(names), sorted(names))):
         bound = [stage for stage in group.stages if pools.issuperset(stage.options)]
-        for resource in ("gpus", "gpu_memory", "memory", "cpus"):
-            need = sum(min(_needs(o)[resource] for o in s.options.values()) for s in bound)
-            have = sum(group.pools[p].nodes * _offers(group.pools[p])[resource] for p in pools)
+        for resource in ("gpus", "gpu_memory", "memory", "cpus", *named):
+            need = sum(
+                s.min_replicas * min(_needs(o).get(resource, 0) for o in s.options.values())
+                for s in bound
+            )
+            offering = [group.pools[name] for name in pools]
+            have = sum(pool.nodes * _offers(pool).get(resource, 0) for pool in offering)
             if need:
                 show = format_memory if "memory" in resource else "{:g}".format
                 stages = ", ".join(repr(stage.name) for stage in bound)
                 where = ", ".join(map(repr, sorted(pools)))
                 total = show(have) if have < float("inf") else "enough"
                 text = (
-                    f"{stages} run together and need {show(need)} of {resource} with one replica "
+                    f"{stages} run together and need {show(need)} of {resource} with {each} "
                     f"each; pool {where} has {total}"
                 )
                 pressures.append((need / have, text))
-    pressure, text = max(pressures, key=lambda each: each[0])
+    pressure, text = max(pressures, key=lambda pair: pair[0])
     if pressure > 1:
         return f"infeasible: {text}"
     return f"infeasible: {text}, but no way was found to divide them among its nodes and devices"

@@ -54,25 +54,25 @@ def _assign(group: Group, speed: float) -> Counts | None:
         prices = sorted(map(price, stage.options.values()))
         return prices[1] / prices[0] if len(prices) > 1 else math.inf
 
-    used = {name: [0.0] * 4 for name in group.pools}
+    used = {p.name: [0.0] * len(shares(o, p)) for _, p, o in group.choices()}
     counts: Counts = {}
     # Stages with most to lose from their second-best pool choose first.
     for stage in sorted(group.stages, key=regret, reverse=True):
-        missing, allowed = 1.0, most_replicas(stage)
+        missing, allowed, short = 1.0, most_replicas(stage), stage.min_replicas
         by_speed = allowed < math.inf
         for name, option in sorted(
             stage.options.items(), key=lambda o: o[1].seconds_per_item if by_speed else price(o[1])
         ):
             pool, part = group.pools[name], contribution(stage, option, speed)
-            if missing <= EPSILON or not part:
+            if (missing <= EPSILON and short <= 0) or not part:
                 continue
             sizes = list(shares(option, pool).values())
             free = [(pool.nodes - u) / s for u, s in zip(used[name], sizes, strict=True) if s]
             room = min(min(free) + EPSILON, pool.nodes * Node.empty(pool).room(option), allowed)
-            if count := min(int(room), math.ceil((missing - EPSILON) / part)):
+            if count := min(int(room), max(short, math.ceil((missing - EPSILON) / part))):
                 counts[stage.name, name] = count
                 used[name] = [u + count * s for u, s in zip(used[name], sizes, strict=True)]
-                missing, allowed = missing - count * part, allowed - count
-        if missing > EPSILON:
+                missing, allowed, short = missing - count * part, allowed - count, short - count
+        if missing > EPSILON or short > 0:
             return None
     return counts

@@ -21,7 +21,10 @@ CORES_PER_GPU = 24.0
 
 
 def cost(option: Option) -> float:
-    return option.cpus + CORES_PER_GIB * option.memory_bytes / GIB + CORES_PER_GPU * option.gpus
+    memory = CORES_PER_GIB * option.memory_bytes / GIB
+    # A named resource is priced as an accelerator, of which no replica takes very many.
+    devices = option.gpus + sum(min(amount, 8) for amount in option.resources.values())
+    return option.dearness * (option.cpus + memory + CORES_PER_GPU * devices)
 
 
 def shares(option: Option, pool: Pool) -> dict[str, float]:
@@ -35,6 +38,10 @@ def shares(option: Option, pool: Pool) -> dict[str, float]:
         "gpu_memory": (
             option.gpus / pool.gpus if option.gpus >= 1 else option.gpu_memory_bytes / gpu_memory
         ),
+    } | {
+        f"named {name}": option.resources.get(name, 0) / offered
+        for name, offered in pool.resources.items()
+        if offered
     }
 
 
@@ -57,15 +64,13 @@ def contribution(stage: Stage, option: Option, speed: float) -> float:
     return min(1.0, _whole(1 / (option.seconds_per_item * speed)) / stage.items)
 
 
-def keeps_up(stage: Stage, counts: Counts, speed: float) -> bool:
-    done = sum(
-        counts.get((stage.name, pool), 0) * contribution(stage, option, speed)
-        for pool, option in stage.options.items()
-    )
-    return done >= 1 - EPSILON
+def replicas_of(stage: Stage, counts: Counts) -> int:
+    return sum(counts.get((stage.name, pool), 0) for pool in stage.options)
 
 
 def stage_speed(stage: Stage, counts: Counts) -> float:
+    if stage.min_replicas > 1 and replicas_of(stage, counts) < stage.min_replicas:
+        return 0.0
     steady = rate(stage, counts)
     if stage.items is None or not steady:
         return steady
@@ -139,7 +144,7 @@ class Group:
             for pool in sorted(parts, key=lambda p: parts[p] / cost(stage.options[p])):
                 have = counts.get((stage.name, pool), 0)
                 idle = math.floor((spare + EPSILON) / parts[pool]) if parts[pool] else have
-                drop = max(0, min(have, idle))
+                drop = max(0, min(have, idle, replicas_of(stage, counts) - stage.min_replicas))
                 counts[stage.name, pool] = have - drop
                 spare -= drop * parts[pool]
         return {key: n for key, n in counts.items() if n}

@@ -7,19 +7,24 @@ are filled in each possible way.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trident_flows.planning.group import Counts, Group, contribution, cost, most_replicas, shares
 from trident_flows.planning.node import Node
 from trident_flows.planning.packing import Pattern
 from trident_flows.planning.problem import Layout, Pool, Stage
-from trident_flows.planning.solver import MAX_NODES, SolverError, new_model, optimise
+from trident_flows.planning.solver import MAX_NODES, SolverError, new_model, optimise, relax
 
 # Maximising speed directly bounds weakly, so it only gives the search its start.
 FIRST_NODES = 2
 # With no more variables than this, no gap is accepted.
 SOLVED_EXACTLY = 10
+# With this many, the bounded search often ends with no whole solution, so fractions are rounded.
+ROUNDED_FROM, ROUNDINGS = 100, 12
+
+# (stage, pool) -> what one replica takes of some capacity
+Counted = dict[tuple[str, str], float]
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Program:
         self.mip, self.model = new_model()
         self._group = group
         self._filled: list[tuple[str, Pattern, Any]] = []
+        self._limits: list[tuple[Any, Counted, float]] = []
         self.replicas = {
             (stage.name, pool.name): self.model.add_var(
                 var_type="I",
@@ -54,8 +60,7 @@ class Program:
         }
         for stage in group.stages:
             if len(stage.options) > 1 and most_replicas(stage) < math.inf:
-                total = self._sum(stage, dict.fromkeys(stage.options, 1.0))
-                self.model.add_constr(total <= most_replicas(stage))
+                self._cap({(stage.name, pool): 1.0 for pool in stage.options}, most_replicas(stage))
         for pool in group.pools.values():
             if pool.name in patterns:
                 self._limit_by_patterns(pool, patterns[pool.name])
@@ -74,9 +79,8 @@ class Program:
         scaled = {pool: max(part / best, 1e-9) for pool, part in parts.items()}
         self.model.add_constr(self._sum(stage, scaled) >= 1 / best - 1e-7)
         # Implied, but the solver's bound is far better for being told.
-        self.model.add_constr(
-            self._sum(stage, dict.fromkeys(parts, 1.0)) >= math.ceil(1 / best - 1e-7)
-        )
+        fewest = max(math.ceil(1 / best - 1e-7), stage.min_replicas)
+        self.model.add_constr(self._sum(stage, dict.fromkeys(parts, 1.0)) >= fewest)
 
     def fastest(self, at_least: float) -> Answer:
         """Its bound is on the speed. Items count as divisible, so it is an upper one."""
@@ -85,6 +89,8 @@ class Program:
             self.require(stage, at_least)
             self.model.add_constr(self.rate(stage, 1 / (at_least * (stage.items or 1))) >= ratio)
         answer = self.solve(self.mip.maximize(ratio), gap=3e-3, max_nodes=FIRST_NODES)
+        if self._is_too_hard(answer) and relax(self.model):
+            answer = Answer(None, [], self.model.objective_value)
         bound = None if answer.bound is None else abs(answer.bound) * at_least
         return Answer(answer.counts, answer.layouts, bound)
 
@@ -98,7 +104,27 @@ class Program:
             self.require(stage, speed)
         choices = self._group.choices()
         total = self.mip.xsum(cost(o) * self.replicas[s.name, p.name] for s, p, o in choices)
-        return self.solve(self.mip.minimize(total), gap=1e-2)
+        answer = self.solve(self.mip.minimize(total), gap=1e-2)
+        return replace(answer, counts=self._rounded_up()) if self._is_too_hard(answer) else answer
+
+    def _is_too_hard(self, answer: Answer) -> bool:
+        is_large = len(self.replicas) >= ROUNDED_FROM and not self._filled
+        return is_large and answer.counts is None and answer.bound is not None
+
+    def _rounded_up(self) -> Counts | None:
+        """From fractional counts. What that overfills is offered less, until all of it fits."""
+        for _ in range(ROUNDINGS):
+            if not relax(self.model):
+                break
+            counts = {key: math.ceil(count.x - 1e-6) for key, count in self.replicas.items()}
+            fits = True
+            for limit, sizes, capacity in self._limits:
+                over = sum(size * counts[key] for key, size in sizes.items()) - capacity
+                if over > 0:
+                    limit.rhs, fits = limit.rhs - 1.5 * over, False
+            if fits:
+                return {key: n for key, n in counts.items() if n}
+        return None
 
     def solve(self, objective: Any, gap: float, max_nodes: int = MAX_NODES) -> Answer:
         self.model.objective = objective
@@ -121,7 +147,7 @@ class Program:
     def _limit_as_one_node(self, pool: Pool, names: Sequence[str], usable: float) -> None:
         options = {s: o for s, o in self._group.options_in(pool.name).items() if s in names}
         parts = {stage: shares(option, pool) for stage, option in options.items()}
-        for resource in ("cpus", "memory", "gpus", "gpu_memory"):
+        for resource in next(iter(parts.values()), ()):
             sizes = {stage: part[resource] for stage, part in parts.items() if part[resource]}
             on_device = resource.startswith("gpu")
             bins = pool.nodes * (pool.gpus if on_device else 1)
@@ -134,9 +160,12 @@ class Program:
                     self._limit(pool, rounded, bins)
 
     def _limit(self, pool: Pool, sizes: Mapping[str, float], capacity: float) -> None:
-        terms = [size * self.replicas[stage, pool.name] for stage, size in sizes.items() if size]
-        if terms:
-            self.model.add_constr(self.mip.xsum(terms) <= capacity + 1e-9)
+        if taken := {(stage, pool.name): size for stage, size in sizes.items() if size}:
+            self._cap(taken, capacity + 1e-9)
+
+    def _cap(self, taken: Counted, capacity: float) -> None:
+        total = self.mip.xsum(size * self.replicas[key] for key, size in taken.items())
+        self._limits.append((self.model.add_constr(total <= capacity), taken, capacity))
 
     def _limit_by_patterns(self, pool: Pool, patterns: Sequence[Pattern]) -> None:
         filled = [(p, self.model.add_var(var_type="I", ub=pool.nodes)) for p in patterns]

@@ -1,7 +1,7 @@
 """What is left of one node, down to each GPU."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from trident_flows.planning.problem import Option, Pool
 
@@ -14,26 +14,28 @@ class Node:
     memory: int
     # The free share and the free memory of each device.
     devices: list[tuple[float, float]]
+    resources: dict[str, float] = field(default_factory=dict)
 
     @staticmethod
     def empty(pool: Pool) -> "Node":
         device = (1.0, pool.gpu_memory_bytes or math.inf)
-        return Node(pool.cpus, pool.memory_bytes, [device] * pool.gpus)
+        return Node(pool.cpus, pool.memory_bytes, [device] * pool.gpus, dict(pool.resources))
 
     def copy(self) -> "Node":
-        return replace(self, devices=list(self.devices))
+        return replace(self, devices=list(self.devices), resources=dict(self.resources))
 
     def room(self, option: Option) -> int:
         """How many more replicas fit."""
         room = min(int(self.cpus / option.cpus + _EPSILON), self.memory // option.memory_bytes)
+        for name, amount in option.resources.items():
+            room = min(room, int(self.resources.get(name, 0) / amount + _EPSILON))
         if room <= 0 or not option.gpus:
             return max(room, 0)
         return min(room, sum(_room_on(d, option) for d in self.devices) // math.ceil(option.gpus))
 
     def add(self, option: Option, count: int = 1) -> list[int]:
         """Place replicas that `room` allowed, and return the devices that they took."""
-        self.cpus -= count * option.cpus
-        self.memory -= count * option.memory_bytes
+        self.occupy(option, [], count)
         taken = []
         for _ in range(count * math.ceil(option.gpus)):
             # The fullest device that fits, so that whole ones stay free.
@@ -46,6 +48,8 @@ class Node:
         """Count a replica that is on these devices already."""
         self.cpus -= count * option.cpus
         self.memory -= count * option.memory_bytes
+        for name, amount in option.resources.items():
+            self.resources[name] = self.resources.get(name, 0) - count * amount
         for index in devices:
             self._take(index, option, count)
 
@@ -53,7 +57,8 @@ class Node:
         self.occupy(option, devices, -1)
 
     def is_overdrawn(self) -> bool:
-        return min(self.cpus, self.memory, *(min(device) for device in self.devices)) < -_EPSILON
+        left = (self.cpus, self.memory, *self.resources.values(), *map(min, self.devices))
+        return min(left) < -_EPSILON
 
     def _take(self, index: int, option: Option, count: int = 1) -> None:
         share, memory = _per_device(option)

@@ -58,7 +58,7 @@ def pack(
     pool: Pool, options: Mapping[str, Option], demand: Pattern
 ) -> tuple[list[Layout], Pattern]:
     """The best packing found, and what it left over."""
-    sizes = {stage: tuple(shares(options[stage], pool).values())[:3] for stage in demand}
+    sizes = {stage: _size(options[stage], pool) for stage in demand}
     urgency = dict.fromkeys(demand, 1.0)
     results = []
     for attempt in range(TRIES if pool.nodes > 1 or pool.gpus else 1):
@@ -69,6 +69,12 @@ def pack(
         for stage in left:  # What was left over goes earlier next time.
             urgency[stage] *= 1.5
     return min(results, key=lambda result: max(n / demand[s] for s, n in result[1].items()))
+
+
+def _size(option: Option, pool: Pool) -> tuple[float, ...]:
+    """Its share of a node's cores, of its memory, and of its scarcest device."""
+    cpus, memory, gpus, _, *named = shares(option, pool).values()
+    return cpus, memory, max([gpus, *named])
 
 
 def _pack_once(

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from trident_flows.model.errors import InfeasiblePlanError, SettingError
-from trident_flows.planning import dag
+from trident_flows.planning import contention, dag
 from trident_flows.planning.diagnosis import explain_infeasible
 from trident_flows.planning.greedy import greedy_plan
 from trident_flows.planning.group import Counts, Group, rate
@@ -36,6 +36,11 @@ def plan(stages: Sequence[Stage], pools: Sequence[Pool]) -> Plan:
         replace(s, options={p: o for p, o in s.options.items() if not misfit(o, by_name[p])})
         for s in stages
     ]
+    stages = [contention.slowed(stage, stage.load) for stage in stages]
+    return contention.settle(stages, lambda linear: _plan_linear(linear, by_name))
+
+
+def _plan_linear(stages: Sequence[Stage], by_name: Mapping[str, Pool]) -> Plan:
     if all(stage.items is None and not stage.after for stage in stages):
         return _plan_stream(Group(stages, by_name))
     if uncounted := [stage.name for stage in stages if stage.items is None]:

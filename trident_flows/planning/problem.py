@@ -1,5 +1,6 @@
 """What the planner is given, and what it returns."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -17,6 +18,8 @@ class Pool:
     memory_bytes: int
     gpus: int = 0
     gpu_memory_bytes: int | None = None
+    # Named accelerators, and anything else that is counted by node.
+    resources: Mapping[str, float] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,9 @@ class Option:
     memory_bytes: int
     gpus: float = 0.0
     gpu_memory_bytes: int = 0
+    # How dear this pool's resources are, against another's. It breaks ties in speed.
+    dearness: float = 1.0
+    resources: Mapping[str, float] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,11 @@ class Stage:
     # Stages that must finish before this one starts.
     after: tuple[str, ...] = ()
     max_replicas: int | None = None
+    min_replicas: int = 1
+    # Items that it handles for each item of a stream: the product of the fan-outs before it.
+    load: float = 1.0
+    # (replicas, how many times longer an item then takes), by rising replicas.
+    slowdown: tuple[tuple[float, float], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -101,12 +112,17 @@ def misfit(option: Option, pool: Pool) -> str | None:
     if option.gpus and pool.gpu_memory_bytes and per_device > pool.gpu_memory_bytes:
         need, have = format_memory(per_device), format_memory(pool.gpu_memory_bytes)
         return f"it needs {need} of gpu_memory on a device and one has {have}"
+    for name, amount in option.resources.items():
+        if amount > (offered := pool.resources.get(name, 0)) + 1e-9:
+            return f"it needs {amount:g} of {name} and a node has {offered:g}"
     return None
 
 
 def check_placeable(stage: Stage, pools: Mapping[str, Pool]) -> None:
     if unknown := [name for name in stage.options if name not in pools]:
         raise SettingError(f"stage {stage.name!r} names the unknown pool {unknown[0]!r}")
+    if stage.min_replicas > min(stage.max_replicas or math.inf, stage.items or math.inf):
+        raise SettingError(f"stage {stage.name!r} has min_replicas above its max_replicas or items")
     reasons = {name: misfit(option, pools[name]) for name, option in stage.options.items()}
     if all(reasons.values()):
         detail = "; ".join(f"in pool {name!r} {reason}" for name, reason in reasons.items())

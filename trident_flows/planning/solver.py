@@ -40,9 +40,18 @@ def new_model() -> tuple[Any, Any]:
 
 def optimise(model: Any, max_nodes: int = MAX_NODES) -> str:
     """The name of the solver's status."""
+    return _run(model, max_nodes=max_nodes)
+
+
+def relax(model: Any) -> bool:
+    """Solve it with fractions allowed. False if even that has no solution."""
+    return _run(model, relax=True) == "OPTIMAL"
+
+
+def _run(model: Any, **options: Any) -> str:
     try:
         with _keeping_ctrl_c():
-            return str(model.optimize(max_seconds=MAX_SECONDS, max_nodes=max_nodes).name)
+            return str(model.optimize(max_seconds=MAX_SECONDS, **options).name)
     except Exception as error:
         raise SolverError(f"the solver failed: {error!r}") from error
 

@@ -11,7 +11,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 SLOTS = 2048
-_REQUEST = struct.Struct("32s6q")
+_REQUEST = struct.Struct("32s7q")
 _SAMPLE = struct.Struct("32s6q")
 _SLOT_BYTES = _REQUEST.size + _SAMPLE.size
 SIZE = SLOTS + SLOTS * _SLOT_BYTES
@@ -25,6 +25,8 @@ class Request(NamedTuple):
     reserved_bytes: int = 0
     limit_bytes: int = 0
     can_be_rerun: int = 0
+    # A whole pod or flow run: Trident's workers count as its own, and it outlives our owner.
+    is_whole: int = 0
 
 
 class Stop(IntEnum):

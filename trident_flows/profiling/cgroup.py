@@ -30,6 +30,15 @@ class Cgroup:
             limits.append(_field(stat, "hierarchical_memory_limit"))
         return min((n for n in limits if n is not None and n < _UNLIMITED), default=None)
 
+    def memory_left(self) -> int | None:
+        """Under the tightest limit, with page cache counted as free."""
+        left = []
+        for folder, limit, usage, prefix in _limited(self.memory_folders):
+            stat = proc.read(f"{folder}/memory.stat")
+            cache = re.findall(rb"^%s(?:in)?active_file (\d+)" % prefix, stat, re.MULTILINE)
+            left.append(limit - (_number(f"{folder}/{usage}") or 0) + sum(map(int, cache)))
+        return min(left, default=None)
+
     def cpu_limit(self) -> float | None:
         limits = []
         for folder in self.cpu_folders:
@@ -92,6 +101,18 @@ def _folders(controller: str, paths: dict[str, str], mountinfo: str) -> tuple[st
 
 def _unescape(field: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+
+@lru_cache(maxsize=4)
+def _limited(folders: tuple[str, ...]) -> list[tuple[str, int, str, bytes]]:
+    """Those with a limit: it, the file of their usage, and the prefix of their totals."""
+    files = [("max", "current", b""), ("limit_in_bytes", "usage_in_bytes", b"total_")]
+    return [
+        (folder, limit, f"memory.{usage}", prefix)
+        for folder in folders
+        for name, usage, prefix in files
+        if (limit := _number(f"{folder}/memory.{name}")) and limit < _UNLIMITED
+    ]
 
 
 def _number(path: str) -> int | None:

@@ -83,6 +83,21 @@ def reset_torch_peak() -> None:
                 cuda.reset_peak_memory_stats(index)
 
 
+def torch_reserved() -> int:
+    cuda = _torch_cuda()
+    return sum(map(cuda.memory_reserved, range(cuda.device_count()))) if cuda else 0
+
+
+def torch_device_bytes() -> int:
+    cuda = _torch_cuda()
+    return int(cuda.get_device_properties(cuda.current_device()).total_memory) if cuda else 0
+
+
+def empty_torch_cache() -> None:
+    if cuda := _torch_cuda():
+        cuda.empty_cache()
+
+
 def torch_peak() -> int:
     cuda = _torch_cuda()
     return sum(map(cuda.max_memory_reserved, range(cuda.device_count()))) if cuda else 0

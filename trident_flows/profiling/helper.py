@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from trident_flows.history.location import Location
+from trident_flows.settings import FILE_VARIABLE, settings_file
 
 COURIER = "trident_flows.advisor.courier"
 
@@ -23,6 +24,8 @@ def start_helper(
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     path = dict.fromkeys([*map(os.path.abspath, sys.path), home])
     env = {**os.environ, **(environment or {}), "PYTHONPATH": os.pathsep.join(path)}
+    # It may start in another folder, and must not find another file there.
+    env[FILE_VARIABLE] = settings_file() or os.devnull
     if store:  # In the environment, because any user can read a command line.
         env["TRIDENT_DB"] = store.address
     command = [sys.executable, "-P", *flags, "-m", module, *arguments]

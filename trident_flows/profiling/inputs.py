@@ -1,6 +1,7 @@
 """Estimates the size of a call's input without reading it, copying it or consuming it."""
 
 import os
+import re
 import stat
 from collections import deque
 from collections.abc import Collection, Iterable
@@ -19,10 +20,11 @@ MAX_DEPTH = 4
 # Shorter text that names no file is taken for an option, not for data.
 MIN_TEXT = 256
 _SCALAR = 8
+_FILE_NAME = re.compile(r"/|\w\.[A-Za-z]\w{0,7}$")
 _COLLECTIONS = (list, tuple, set, frozenset, deque, dict)
 
 
-class _TooLargeError(Exception):
+class _UnknownError(Exception):
     pass
 
 
@@ -32,12 +34,28 @@ def infer_size(arguments: Iterable[object]) -> int | None:
     for value in arguments:
         try:
             sizes.append(_size(value, 0, SAMPLE))
-        except _TooLargeError:
+        except _UnknownError:
             return None
         except Exception:  # A user's property or __len__ may raise anything.
             continue
     known = [size for size in sizes if size is not None]
     return min(sum(known), MAX_BYTES) if known else None
+
+
+def infer_from_afar(values: list[Any]) -> int | None:
+    """`infer_size` of JSON values, away from the task. `None` unless the task would agree."""
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if isinstance(value, list | tuple | dict):
+            pending.extend(value.values() if isinstance(value, dict) else value)
+        elif isinstance(value, str) and names_a_file(value) and not os.path.exists(value):
+            return None
+    return infer_size(values)
+
+
+def names_a_file(text: str) -> bool:
+    return len(text) < 4096 and "\n" not in text and bool(_FILE_NAME.search(text))
 
 
 def count_items(arguments: Iterable[object]) -> int | None:
@@ -156,7 +174,7 @@ def _folder_size(root: str) -> int:
             for entry in entries:
                 seen += 1
                 if seen > MAX_FOLDER_ENTRIES:
-                    raise _TooLargeError
+                    raise _UnknownError
                 try:
                     if entry.is_dir(follow_symlinks=False):
                         folders.append(entry.path)

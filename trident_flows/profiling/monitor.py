@@ -22,9 +22,12 @@ STARTUP_WAIT_S = 1.0
 
 
 class Monitor:
-    """With a `budget`, it also stops attempts that threaten it. Raises `OSError` on failure."""
+    """With a `budget`, it also stops attempts that threaten it. Raises `OSError` on failure.
 
-    def __init__(self, store: Location, budget_bytes: int = 0) -> None:
+    With no `store` it only samples.
+    """
+
+    def __init__(self, store: Location | None, budget_bytes: int = 0) -> None:
         if os.name != "posix":
             raise OSError("the monitor needs a POSIX system")
         self._free = deque(range(board.SLOTS))
@@ -35,7 +38,7 @@ class Monitor:
             self._board = Board(descriptor)
             self._process = start_helper(
                 "trident_flows.profiling.monitor_process",
-                *map(str, (descriptor, os.getpid(), budget_bytes)),
+                *map(str, (descriptor, os.getpid(), budget_bytes, int(bool(store)))),
                 store=store,
                 flags=("-S",),
                 stdin=bell_read,
@@ -56,6 +59,10 @@ class Monitor:
             poll = select.poll()
             poll.register(ready, select.POLLIN)
             poll.poll(STARTUP_WAIT_S * 1000)
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     def is_alive(self) -> bool:
         return self._process.poll() is None
@@ -111,8 +118,17 @@ class Watch:
 def _shared_file() -> int:
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("trident-monitor")
-    else:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, board.SIZE)
-    return descriptor
+        os.ftruncate(descriptor, board.SIZE)
+        return descriptor
+    # Memory first: a disk that copies on write needs new room even to overwrite.
+    with suppress(OSError):
+        return _filled_file("/dev/shm")
+    return _filled_file(None)
+
+
+def _filled_file(folder: str | None) -> int:
+    """Not sparse: touching a mapped hole on a full disk would kill the task with SIGBUS."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.write(bytes(board.SIZE))
+        file.flush()
+        return os.dup(file.fileno())

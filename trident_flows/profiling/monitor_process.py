@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trident_flows.history.journal import HEARTBEATS, Journal
-from trident_flows.history.location import locate
+from trident_flows.history.location import Location, locate
 from trident_flows.model.records import NEAR_LIMIT, Heartbeat, Status
 from trident_flows.profiling import gpu, guard, proc
 from trident_flows.profiling.board import Board, Request, Sample, Stop
@@ -45,17 +45,18 @@ class _Watched:
 
 
 class _Loop:
-    def __init__(self, shared: Board, owner: int, budget: int) -> None:
+    def __init__(self, shared: Board, owner: int, budget: int, store: Location | None) -> None:
         self._board, self._owner, self._budget = shared, owner, budget
-        self._store = locate()
-        self._journal = Journal(self._store, HEARTBEATS)
+        self._store = store
+        self._journal = Journal(store, HEARTBEATS) if store else None
         self._table = ProcessTable()
         self._watched: dict[str, _Watched] = {}
         self._cgroup = own_cgroup()
-        # An OOM kill explains the owner's death only if it was in the last moments.
-        self._oom_kills = deque([self._cgroup.oom_kills() or 0], maxlen=3)
+        # An OOM kill explains the owner's death only if it was in its last moments.
+        self._oom_kills = deque([self._cgroup.oom_kills() or 0], maxlen=5)
         self._slow_at = time.monotonic() + GPU_INTERVAL_S
-        first, self._delivery_s = LOCAL_DELIVERY_S if self._store.is_file else REMOTE_DELIVERY_S
+        self._is_remote = bool(store and not store.is_file)
+        first, self._delivery_s = REMOTE_DELIVERY_S if self._is_remote else LOCAL_DELIVERY_S
         self._deliver_at = time.monotonic() + first
         self._has_news = False
         self._courier: Any = None
@@ -81,7 +82,7 @@ class _Loop:
         samplers = {w.request.pid: w.sampler for w in self._watched.values()}
         for name, (slot, request) in posted.items():
             if name not in self._watched:
-                fresh = TreeSampler(request.pid, request.since_birth, request.inherited_bytes)
+                fresh = TreeSampler(*request[:3], is_whole=bool(request.is_whole))
                 sampler = samplers.setdefault(request.pid, fresh)
                 self._watched[name] = _Watched(slot, request, sampler, time.monotonic())
 
@@ -153,6 +154,8 @@ class _Loop:
     def _beat(self, name: str, watched: _Watched, status: Status | None = None) -> None:
         watched.beat_at, watched.beat_peak = time.monotonic(), watched.sampler.peak
         self._has_news = True
+        if self._journal is None:
+            return
         with suppress(OSError):  # The owner warns of a spool that cannot be written.
             peaks = (watched.sampler.peak or None, watched.gpu_peak or None)
             self._journal.append(Heartbeat(name, time.time(), *peaks, status))
@@ -162,12 +165,15 @@ class _Loop:
         if now < self._slow_at:
             return
         self._slow_at = now + GPU_INTERVAL_S
-        self._oom_kills.append(self._cgroup.oom_kills() or 0)
+        kills = self._cgroup.oom_kills() or 0
+        # The kernel can take seconds to free a large process, and only then do we hear of its end.
+        if proc.memory(self._owner):
+            self._oom_kills.append(kills)
         if self._watched and (used := gpu.memory_by_pid()):
             for watched in self._watched.values():
                 watched.gpu_peak = max(watched.gpu_peak, gpu.memory_of(watched.sampler.pids, used))
         courier_is_back = self._courier is None or self._courier.poll() is not None
-        if courier_is_back and now >= self._deliver_at:
+        if self._store and courier_is_back and now >= self._deliver_at:
             failed = self._courier is not None and self._courier.returncode != 0
             if self._has_news or failed:
                 self._deliver_at, self._has_news = now + self._delivery_s, False
@@ -185,15 +191,16 @@ class _Loop:
         limit = self._cgroup.memory_limit() or float("inf")
         confirmed = (self._cgroup.oom_kills() or 0) > self._oom_kills[0]
         for name, watched in self._watched.items():
-            if watched.request.pid != self._owner:
+            if watched.request.pid != self._owner and not watched.request.is_whole:
                 self._stop(name, watched, Stop.NO)
                 self._beat(name, watched, Status.KILLED)
             elif confirmed or watched.sampler.current >= NEAR_LIMIT * limit:
                 self._beat(name, watched, Status.OOM)
             else:
                 self._beat(name, watched, Status.LOST)
-        self._journal.close()
-        if not self._store.is_file:
+        if self._journal:
+            self._journal.close()
+        if self._is_remote:
             self._send_courier()
 
 
@@ -208,5 +215,5 @@ def _shared_with_siblings(watched: _Watched) -> int:
 
 
 if __name__ == "__main__":
-    descriptor, owner_pid, budget_bytes = map(int, sys.argv[1:])
-    _Loop(Board(descriptor), owner_pid, budget_bytes).run()
+    descriptor, owner_pid, budget_bytes, records = map(int, sys.argv[1:])
+    _Loop(Board(descriptor), owner_pid, budget_bytes, locate() if records else None).run()

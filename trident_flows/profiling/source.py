@@ -12,6 +12,7 @@ from functools import cache, lru_cache
 from importlib.machinery import PathFinder
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_OURS = ("trident_flows", "prefect_blocks", "airflow_provider")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -121,7 +122,7 @@ def module_path(name: str) -> tuple[str | None, list[str]] | None:
 def is_library(name: str) -> bool:
     """Whether a module comes with Python or was installed, and so is not the project's own."""
     root = name.partition(".")[0]
-    if root in sys.stdlib_module_names or root in ("trident_flows", "prefect_blocks"):
+    if root in sys.stdlib_module_names or root in _OURS:
         return True
     path, folders = module_path(root) or (None, [])
     place = path or next(iter(folders), None)

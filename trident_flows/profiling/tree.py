@@ -75,7 +75,10 @@ class _Member:
 class TreeSampler:
     """`inherited` is what the root shares with the process that forked it, outside the tree."""
 
-    def __init__(self, root: int, since_birth: int, inherited: int = 0) -> None:
+    def __init__(
+        self, root: int, since_birth: int, inherited: int = 0, is_whole: bool = False
+    ) -> None:
+        self._with_helpers = is_whole or inherited > 0
         self.root = root
         self.current = 0
         self.peak = 0
@@ -96,7 +99,7 @@ class TreeSampler:
 
     def sample(self, table: ProcessTable) -> bool:
         """Take one sample. False once the root is gone."""
-        listed = set(table.descendants(self.root, with_helpers=self._inherited > 0))
+        listed = set(table.descendants(self.root, self._with_helpers))
         # A child waits one round, because until it calls exec it may be its parent's memory.
         settled, self._listed = listed & self._listed, listed
         members = {}

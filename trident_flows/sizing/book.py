@@ -29,6 +29,10 @@ class Book:
         self._tracks[attempt.task].add(attempt)
         self._changed(attempt.task, None)
 
+    def forget(self, task: str) -> None:
+        self._tracks.pop(task, None)
+        self._news.pop(task, None)
+
     def forget_before(self, task: str, time: float) -> None:
         if task in self._tracks:
             self._tracks[task].forget_before(time)

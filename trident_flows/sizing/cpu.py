@@ -30,6 +30,8 @@ def recommend_cpus(declared: float | None, demands: Vector) -> tuple[float, str]
 
 
 def cores_in_use(attempt: Attempt) -> float | None:
+    if attempt.planned_cpus:
+        return attempt.planned_cpus
     if attempt.cpu_seconds is None or not attempt.runtime_s:
         return None
     # Time spent in line for a core is left out, or a crowded machine would make tasks look idle
@@ -37,7 +39,9 @@ def cores_in_use(attempt: Attempt) -> float | None:
     running = max(attempt.runtime_s - (attempt.cpu_wait_seconds or 0), attempt.runtime_s / 100)
     threads = math.ceil(attempt.granted_cpus or 0)
     busy = attempt.cpu_seconds / running
+    # A pod's threads are not capped, so it may use more than it was granted.
+    at_once = attempt.cpu_seconds / attempt.runtime_s
     if threads > 1 and busy >= SATURATED * threads:
-        return float(threads)
+        return max(float(threads), at_once)
     # With the waiting taken out, only several threads at once show as more than one core.
-    return min(busy, max(1.0, threads or attempt.cpu_seconds / attempt.runtime_s))
+    return min(busy, max(1.0, threads, at_once))

@@ -1,10 +1,12 @@
 """How long an attempt is likely to take, for planning and backfilling."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from trident_flows.capacity.scaling import slowdown_of
 from trident_flows.model.records import Attempt, Status
 from trident_flows.sizing.curve import fit_curve
 
@@ -17,14 +19,21 @@ class Duration(NamedTuple):
 
 class Timer:
     def __init__(self, history: Sequence[Attempt]) -> None:
-        done = [a for a in history if a.status is Status.SUCCEEDED and a.runtime_s is not None]
+        done = [a for a in history if a.status is Status.SUCCEEDED and a.has_own_time]
         seconds = np.array([max(attempt.runtime_s or 0, 1e-3) for attempt in done])
         known = np.array([attempt.input_bytes is not None for attempt in done], dtype=bool)
         inputs = np.array([attempt.input_bytes or 0 for attempt in done], dtype=float)[known]
+        self._done = done
         self._overall = _spread(seconds) if done else None
         self._curve = fit_curve(inputs, seconds[known])
         if self._curve:
             self._ratios = _spread(seconds[known] / self._curve.over(inputs))
+
+    @cached_property
+    def slowdown(self) -> tuple[tuple[float, float], ...]:
+        """(attempts at once, how many times its typical time each then takes)."""
+        expected = (self.expect(attempt.input_bytes) for attempt in self._done)
+        return slowdown_of(self._done, [each.typical_s for each in expected if each])
 
     def expect(self, input_bytes: int | None) -> Duration | None:
         if self._curve is None or input_bytes is None:

@@ -1,8 +1,10 @@
 """OOMs whose true peak is still unknown. Each is a floor under later sizes."""
 
+import math
 from dataclasses import dataclass
 
 from trident_flows.model.records import Attempt
+from trident_flows.model.units import round_up_mib
 from trident_flows.sizing.resource import Resource
 
 # The floor is twice what failed until an input as large succeeds, then a quarter above it. After
@@ -11,6 +13,21 @@ RETRY_GROWTH = 2.0
 MARGIN = 1.25
 OUTLIVED_AFTER = 50
 MOST_KEPT = 50
+
+
+def retry_size(
+    failed: int, declared: int, ceiling: int | None, is_last: bool, is_cold: bool, least: float = 0
+) -> int:
+    """Larger than what `failed`, unless the ceiling forbids. A cold task has no history."""
+    size = RETRY_GROWTH * failed
+    if is_cold:  # A borrowed size may be far off, so go halfway to the request.
+        size = max(size, math.sqrt(failed * declared))
+    if MARGIN * failed <= declared < size:
+        size = declared
+    size = max(size, least)
+    if is_last:  # It gets all that it may have, so that no task fails for a guess of ours.
+        size = ceiling or max(size, declared)
+    return min(round_up_mib(size), ceiling or round_up_mib(size))
 
 
 @dataclass

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from trident_flows.model.records import (
     DEFAULT_RISK,
+    PINNED,
     Attempt,
     Bounds,
     Declaration,
@@ -19,7 +20,7 @@ from trident_flows.sizing.cascade import Cascade, Decision, Embeddings
 from trident_flows.sizing.cpu import recommend_cpus
 from trident_flows.sizing.curve import Vector
 from trident_flows.sizing.model import Model
-from trident_flows.sizing.ooms import RETRY_GROWTH
+from trident_flows.sizing.ooms import retry_size
 from trident_flows.sizing.resource import MIN_BYTES, Resource
 from trident_flows.sizing.tokens import TOKENS, token_vector
 from trident_flows.sizing.track import MIN_SAMPLES
@@ -34,13 +35,19 @@ class Policy:
         model: Model | None = None,
         embeddings: Embeddings | None = None,
     ) -> None:
-        self.model = model or Model()
         # By encoder, then by fingerprint.
         self.embeddings: dict[str, dict[str, Vector]] = defaultdict(dict)
         for encoder, vectors in (embeddings or {}).items():
             self.embeddings[encoder].update(vectors)
-        self._cascade = Cascade(self.model, self.embeddings, risk)
+        # Memory that people have fixed, by task.
+        self.pins: dict[str, int] = {}
+        self._risk = risk
+        self.use(model or Model())
         self._books = {resource: Book(resource, self.embeddings[TOKENS]) for resource in Resource}
+
+    def use(self, model: Model) -> None:
+        self.model = model
+        self._cascade = Cascade(model, self.embeddings, self._risk)
 
     def observe(self, attempt: Attempt) -> None:
         """Take in a finished attempt. A task's attempts come in the order of their ends."""
@@ -55,6 +62,15 @@ class Policy:
     def drifted(self, task: str, started: float) -> None:
         """The task's memory changed for good at `started`."""
         self._books[Resource.MEMORY].forget_before(task, started)
+
+    def forget(self, task: str) -> None:
+        """So that the task's attempts can be told afresh."""
+        for book in self._books.values():
+            book.forget(task)
+
+    def knows_cpus(self, launch: Launch) -> bool:
+        track = self._books[Resource.MEMORY].track(launch.declared.task)
+        return len(track.cores(launch.fingerprint)) >= MIN_SAMPLES
 
     def digests(self, task: str) -> dict[Resource, Digest]:
         found = {resource: book.track(task).digest() for resource, book in self._books.items()}
@@ -96,6 +112,18 @@ class Policy:
 
     def decide(self, launch: Launch, resource: Resource, bounds: Bounds) -> Decision:
         """A size of zero means that there is nothing to go by, and nothing to reserve."""
+        if resource is Resource.MEMORY and (pin := self.pins.get(launch.declared.task)):
+            decision = Decision(basis=PINNED, route=PINNED)
+            decision.step("pin", pin, f"pinned to {format_memory(pin)}")
+        else:
+            decision = self._learnt(launch, resource, bounds)
+        decision.size = round_up_mib(decision.size)
+        ceiling, name = _ceiling(launch.declared, resource, bounds)
+        if ceiling is not None and decision.size > ceiling:
+            decision.step("ceiling", ceiling, f"clamped to {name}, {format_memory(ceiling)}")
+        return decision
+
+    def _learnt(self, launch: Launch, resource: Resource, bounds: Bounds) -> Decision:
         declared, decision = resource.declared(launch.declared), Decision()
         track = self._books[resource].track(launch.declared.task)
         if track.stale:
@@ -106,7 +134,7 @@ class Policy:
             decision.step("evidence", None, text)
         default = bounds.default_bytes if resource is Resource.MEMORY else 0
         self._from_history(decision, launch, resource, default)
-        if (held := track.held_grant(launch, self._cascade.risk)) and decision.size > held:
+        if (held := track.held_grant(launch, self._risk)) and decision.size > held:
             text = (
                 f"it has filled each grant without an OOM, so it is held at {format_memory(held)}"
             )
@@ -120,10 +148,6 @@ class Policy:
         for floor, reason in floors:
             if floor > decision.size:
                 decision.step("floor", floor, f"{reason}: raised to {format_memory(floor)}")
-        decision.size = round_up_mib(decision.size)
-        ceiling, name = _ceiling(launch.declared, resource, bounds)
-        if ceiling is not None and decision.size > ceiling:
-            decision.step("ceiling", ceiling, f"clamped to {name}, {format_memory(ceiling)}")
         return decision
 
     def retry(
@@ -135,26 +159,21 @@ class Policy:
         resource: Resource = Resource.MEMORY,
     ) -> int:
         """The size of OOM retry number `retry`, from 1. It is larger, unless a ceiling forbids."""
-        declared = resource.declared(launch.declared) or 0
-        ceiling, _ = _ceiling(launch.declared, resource, bounds)
-        size = RETRY_GROWTH * failed_bytes
-        if not self._books[resource].track(launch.declared.task):
-            # A borrowed size may be far off, so go halfway to the request.
-            size = max(size, math.sqrt(failed_bytes * declared))
-        if 1.25 * failed_bytes <= declared < size:
-            size = declared
-        size = max(size, self.decide(launch, resource, bounds).size)
-        if retry >= launch.declared.oom_retries:
-            # The last try gets all that it may have, so that no task fails for a guess of ours.
-            size = ceiling or max(size, declared)
-        return min(round_up_mib(size), ceiling or round_up_mib(size))
+        return retry_size(
+            failed_bytes,
+            resource.declared(launch.declared) or 0,
+            _ceiling(launch.declared, resource, bounds)[0],
+            is_last=retry >= launch.declared.oom_retries,
+            is_cold=not self._books[resource].track(launch.declared.task),
+            least=self.decide(launch, resource, bounds).size,
+        )
 
     def _from_history(
         self, decision: Decision, launch: Launch, resource: Resource, default: int
     ) -> None:
         book, declared = self._books[resource], resource.declared(launch.declared)
         track, guess = book.track(launch.declared.task), declared or default
-        others, risk = book.others(launch.declared.task), self._cascade.risk
+        others, risk = book.others(launch.declared.task), self._risk
         preamble = list(decision.steps)
         if len(track):
             edits = book.lenders().edits() if track.is_newly_edited(launch.fingerprint) else None
@@ -173,13 +192,9 @@ class Policy:
             decision.step("request", guess, text + (stands if guess else "none is reserved"))
 
 
-def ceiling_of(declared: Declaration, bounds: Bounds) -> int | None:
-    return min(filter(None, (declared.max_memory_bytes, bounds.ceiling_bytes)), default=None)
-
-
 def _ceiling(declared: Declaration, resource: Resource, bounds: Bounds) -> tuple[int | None, str]:
     if resource is Resource.GPU_MEMORY:
         size = bounds.device_bytes and bounds.device_bytes * math.ceil(declared.gpus)
         return size or None, "the memory of its devices"
-    ceiling = ceiling_of(declared, bounds)
+    ceiling = bounds.ceiling_for(declared)
     return ceiling, "max_memory" if ceiling == declared.max_memory_bytes else "the budget"

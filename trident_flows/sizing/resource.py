@@ -33,11 +33,14 @@ class Resource(StrEnum):
         return attempt.granted_gpu_memory_bytes
 
     def peak(self, attempt: Attempt) -> int | None:
-        """What the attempt itself used, if that is known."""
+        """What the attempt itself used, if that is known, or what its plan asks for.
+
+        A runner uses less in a smaller pod, so sizing by use alone would shrink both run by run.
+        """
         if attempt.shared_process:
             return None
         if self is Resource.MEMORY:
-            return attempt.peak_memory_bytes or None
+            return max(attempt.peak_memory_bytes or 0, attempt.planned_memory_bytes or 0) or None
         return attempt.peak_gpu_memory_bytes or None
 
     def ran_out(self, attempt: Attempt) -> bool:

@@ -164,7 +164,8 @@ class Track:
             self._latest and table[_PEAK, -1] >= FILLED[0] * table[_GRANT, -1]
         ):
             return None
-        size = np.nan if launch.input_bytes is None else launch.input_bytes
+        # An unknown input is sized as the largest. Peaks that followed inputs filled nothing.
+        size = np.fmax.reduce(table[_INPUT]) if launch.input_bytes is None else launch.input_bytes
         is_unlike = np.abs(table[_INPUT] - size) > 0.1 * size
         alike = ~is_unlike & (table[_CODE] == _code(launch.fingerprint))
         alike &= table[_ENDED] > self._last_oom

@@ -1,25 +1,38 @@
 """One call of a decorated function. A fault of ours costs a warning, never the call."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import TracebackType
 from typing import Any, Self
 
 from trident_flows.advisor import hosts
 from trident_flows.model.errors import SettingError, warn_once
-from trident_flows.settings import Mode, resolve_mode
-from trident_flows.task import scope
+from trident_flows.model.records import Attempt, Launch
+from trident_flows.settings import Mode, resolve_mode, store_setting
+from trident_flows.task import pod_report, scope
 from trident_flows.task.spec import TaskSpec
+from trident_flows.tuning.space import as_text
+
+Measure = Callable[[tuple[Any, ...], dict[str, Any]], tuple[int | None, int | None]]
 
 
 class Call:
     """Entering starts the attempt and leaving ends it. The task's code runs under `running`."""
 
-    def __init__(self, spec: TaskSpec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._spec = spec
+    def __init__(
+        self,
+        spec: TaskSpec,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        measure: Measure | None = None,
+    ) -> None:
+        self._spec, self._measure = spec, measure or spec.measure_input
         self._arguments = (args, kwargs)
         self._scope = scope.Scope(spec.declared)
         self.items: int | None = None
+        self.chunk_items: int | None = None
+        # The end record, if the call had one of its own.
+        self.attempt: Attempt | None = None
 
     def __enter__(self) -> Self:
         args, kwargs = self._arguments
@@ -42,9 +55,16 @@ class Call:
                 isinstance(error, SystemExit) and not error.code
             )
             try:
+                if self.chunk_items:
+                    self._scope.observation.note(chunk_items=self.chunk_items)
                 self._scope.observation.finish(None if clean else error, self.items)
+                self.attempt = self._scope.observation.attempt
+                pod_report.note_peak(self.attempt.peak_memory_bytes)
             except Exception as ours:
                 self._warn(ours)
+
+    def invoke(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._spec.invoke(args, kwargs, self._scope.settings)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -62,12 +82,15 @@ class Call:
         mode = resolve_mode(self._spec.mode, Mode.ADVISE)
         if mode is Mode.OFF:
             return
+        if (pod := pod_report.begin()) and (pod == self._spec.declared.task or not store_setting()):
+            return  # The pod is the attempt, and its launcher records it.
         run = hosts.run_identifiers()
         self._scope.task_run_id = run.get("task_run_id")
         outer = scope.enclosing()
         self._scope.observation = outer.observation if outer else None
         same_task = outer and outer.declared.task == self._spec.declared.task
         if outer and same_task and outer.task_run_id == self._scope.task_run_id:
+            self._scope.settings = outer.settings
             return  # Recursion, or the call that a worker was started for: one attempt.
 
         from trident_flows.advisor.observation import Observation
@@ -76,7 +99,14 @@ class Call:
 
         store = locate()
         recorder_for(store).record_source(self._spec.source())
-        input_bytes, items = self._spec.measure_input(args, kwargs)
+        input_bytes, items = self._measure(args, kwargs)
+        if request := self._spec.tuning(args, kwargs):
+            from trident_flows.advisor.tuning import settings_within
+
+            with self.running():
+                grant = scope.current_grant()
+            launch = Launch(self._spec.declared, self._spec.fingerprint(), input_bytes)
+            self._scope.settings = settings_within(grant, store, launch, request)
         self._scope.observation = Observation(
             store,
             self._spec.declared,
@@ -85,6 +115,7 @@ class Call:
             fingerprint=self._spec.fingerprint(),
             input_bytes=input_bytes,
             items=items,
+            settings=as_text(self._scope.settings),
             **run,
         )
         self._is_own = True

@@ -16,6 +16,7 @@ from trident_flows.model.errors import warn_once
 from trident_flows.model.records import Declaration
 from trident_flows.profiling.fingerprint import source_from_text
 from trident_flows.profiling.inputs import infer_size
+from trident_flows.task import pod_report
 
 SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".r", ".jl", ".js", ".rb", ".pl", ".sql")
 MAX_SCRIPT_BYTES = 2**20
@@ -43,11 +44,13 @@ def run_command(
     """The exit status. With no `store`, nothing is recorded."""
     observation = None
     try:
-        observation = _observe(command, declared, store, input_bytes, run_id) if store else None
+        if store and not pod_report.begin():
+            observation = _observe(command, declared, store, input_bytes, run_id)
     except Exception as error:
         warn_once("command", f"{declared.task} runs unmeasured: {error!r}")
     code = _run(command)
     try:
+        pod_report.finish(is_wanted=code <= 0)
         if observation:
             observation.finish_command(code)
     except Exception as error:

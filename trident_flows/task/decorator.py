@@ -1,15 +1,16 @@
 """The decorator: checks its options at once, and wraps whatever it is put on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar, overload
 
 from trident_flows.advisor import hosts
 from trident_flows.model.errors import SettingError
 from trident_flows.model.records import Declaration
-from trident_flows.settings import Mode, resolve_mode, stores_source
-from trident_flows.task.spec import TaskSpec, declare, default_name
+from trident_flows.settings import Mode, check_settings, resolve_mode
+from trident_flows.task.spec import TaskSpec, check_input_size, declare, default_name
 from trident_flows.task.wrappers import wrap
+from trident_flows.tuning.space import Space
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,6 +34,7 @@ def trident_task(
     oom_retries: int = ...,
     mode: str | None = None,
     owner: str | None = None,
+    tune: Mapping[str, tuple[float, float]] | None = None,
 ) -> Callable[[F], F]: ...
 
 
@@ -50,6 +52,7 @@ def trident_task(
     oom_retries: int = Declaration.oom_retries,
     mode: str | None = None,
     owner: str | None = None,
+    tune: Mapping[str, tuple[float, float]] | None = None,
 ) -> Any:
     """Profile every call of a function. It goes above or below an orchestrator's `@task`.
 
@@ -65,6 +68,8 @@ def trident_task(
             is never rerun by Trident and never sized below `memory`.
         mode: "off", "observe", "advise" or "apply". By default, `TRIDENT_MODE`.
         owner: A person or team. A new task borrows most from tasks with the same owner.
+        tune: Ranges for numeric arguments, such as {"batch_size": (8, 512)}. Over runs, they
+            converge on the fastest values that fit in `memory`.
 
     Raises:
         SettingError: An option is wrong.
@@ -80,10 +85,9 @@ def trident_task(
         owner,
     )
     resolve_mode(mode, Mode.ADVISE)
-    stores_source()
-    is_size = type(input_size) is int and input_size >= 0
-    if not (input_size is None or callable(input_size) or is_size):
-        raise SettingError(f"input_size={input_size!r} must be a function or a number of bytes")
+    check_settings()
+    check_input_size(input_size)
+    space = None if tune is None else Space.parse(tune)
 
     def decorate(target: Any) -> Any:
         if isinstance(target, staticmethod | classmethod):
@@ -91,9 +95,10 @@ def trident_task(
         if (hosted := hosts.wrap_inside(target, decorate)) is not None:
             return hosted
         if not callable(target) or isinstance(target, type):
-            hint = f"; did you mean name={target!r}?" if isinstance(target, str) else ""
+            option = "memory" if str(target)[:1].isdigit() else "name"
+            hint = f"; did you mean {option}={target!r}?" if isinstance(target, str) else ""
             raise SettingError(f"@trident_task goes on a function, not on {target!r}{hint}")
         named = replace(declared, task=name or default_name(target))
-        return wrap(TaskSpec(target, named, input_size, mode))
+        return wrap(TaskSpec(target, named, input_size, mode, space))
 
     return decorate if function is None else decorate(function)

@@ -1,7 +1,8 @@
 """Which attempt the running code belongs to, and what it was granted."""
 
+from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from trident_flows.model.records import Declaration, Grant
@@ -16,6 +17,7 @@ class Scope:
     task_run_id: str | None = None
     observation: "Observation | None" = None
     is_open: bool = True
+    settings: Mapping[str, float] = field(default_factory=dict)
 
 
 current: ContextVar[Scope | None] = ContextVar("trident_scope", default=None)
@@ -25,7 +27,7 @@ worker: tuple[Scope, Grant] | None = None
 
 def enter_worker(declared: Declaration, task_run_id: str | None, grant: Grant) -> None:
     global worker
-    worker = (Scope(declared, task_run_id), grant)
+    worker = (Scope(declared, task_run_id, settings=grant.settings), grant)
 
 
 def enclosing() -> Scope | None:
@@ -36,14 +38,16 @@ def enclosing() -> Scope | None:
 
 
 def applied_grant() -> Grant | None:
-    return worker[1] if worker else None
+    from trident_flows.advisor import handover
+
+    return worker[1] if worker else handover.grant()
 
 
 def current_grant() -> Grant:
     """The memory, CPUs and devices that the calling task may use.
 
-    Under `TridentTaskRunner` that is the attempt's reservation. Elsewhere it is the task's
-    declaration, or what the container or machine offers, and `applied` is false.
+    Where Trident launched the attempt or sized its pod, that is its reservation. Elsewhere it is
+    the task's declaration, or what the container or machine offers, and `applied` is false.
     """
     if grant := applied_grant():
         return grant

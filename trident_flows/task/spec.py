@@ -1,12 +1,13 @@
 """What the decorator knows about a function: its checked options, its code and its input."""
 
+import copy
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from trident_flows.model.errors import SettingError, warn_once
-from trident_flows.model.records import Declaration, Source, has_control_characters
+from trident_flows.model.records import MAX_NAME_LENGTH, Declaration, Source, has_control_characters
 from trident_flows.model.units import (
     MAX_BYTES,
     format_memory,
@@ -14,8 +15,9 @@ from trident_flows.model.units import (
     parse_gpus,
     parse_request,
 )
-
-MAX_NAME_LENGTH = 500
+from trident_flows.settings import Mode, resolve_mode
+from trident_flows.task.knobs import Knobs
+from trident_flows.tuning.space import Space, Tuning
 
 
 def check_name(name: object, option: str = "name") -> str:
@@ -60,6 +62,12 @@ def declare(
     return declared
 
 
+def check_input_size(input_size: object) -> None:
+    is_size = type(input_size) is int and input_size >= 0
+    if not (input_size is None or callable(input_size) or is_size):
+        raise SettingError(f"input_size={input_size!r} must be a function or a number of bytes")
+
+
 def default_name(function: object) -> str:
     function = getattr(function, "func", function)  # A partial.
     name: str = getattr(function, "__qualname__", type(function).__qualname__)
@@ -73,11 +81,15 @@ class TaskSpec:
         declared: Declaration,
         input_size: Callable[..., Any] | int | None = None,
         mode: str | None = None,
+        space: Space | None = None,
     ) -> None:
+        self.knobs = Knobs(function, space, declared.task) if space else None
         self.function = function
         self.declared = declared
         self.mode = mode
-        self._input_size = input_size
+        # An adapter may take over calls of a plain function, to run them under a grant.
+        self.runner: Callable[[TaskSpec, tuple[Any, ...], dict[str, Any]], Any] | None = None
+        self.input_size = input_size
         self._source: Source | None = None
         try:
             self._signature: inspect.Signature | None = inspect.signature(function)
@@ -90,6 +102,26 @@ class TaskSpec:
         """The spec of a decorated function, even under other decorators."""
         spec = getattr(function, "__trident__", None)
         return spec if isinstance(spec, TaskSpec) else None
+
+    def invoke(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Mapping[str, float]
+    ) -> Any:
+        if self.knobs:
+            args, kwargs = self.knobs.apply(args, kwargs, settings)
+        return self.function(*args, **kwargs)
+
+    def tuning(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tuning | None:
+        """Giving ranges is asking for them to be applied, unless a mode says otherwise."""
+        if self.knobs and resolve_mode(self.mode, Mode.APPLY) is Mode.APPLY:
+            return self.knobs.request(args, kwargs)
+        return None
+
+    def untuned(self) -> "TaskSpec":
+        """For a chunk of calls, whose time says nothing of the settings of one."""
+        self.source()  # So that each copy need not work it out.
+        spec = copy.copy(self)
+        spec.knobs = None
+        return spec
 
     def fingerprint(self) -> str | None:
         source = self.source()
@@ -118,7 +150,7 @@ class TaskSpec:
             "cls",
         )
         values = [*args[1 if is_method else 0 :], *kwargs.values()]
-        if self._input_size is None:
+        if self.input_size is None:
             return infer_size(values), count_items(values)
         try:
             size = self._call_input_size(args, kwargs)
@@ -159,16 +191,16 @@ class TaskSpec:
         return len(required)
 
     def _call_input_size(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not callable(self._input_size):
-            return self._input_size
+        if not callable(self.input_size):
+            return self.input_size
         if self._signature is None or self._wanted is None:
-            return self._input_size(*args, **kwargs)
+            return self.input_size(*args, **kwargs)
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         if isinstance(self._wanted, list):
             given = bound.arguments
-            return self._input_size(**{name: given[name] for name in self._wanted})
+            return self.input_size(**{name: given[name] for name in self._wanted})
         values = [*bound.args, *bound.kwargs.values()]
         if len(values) > self._wanted and next(iter(bound.arguments)) in ("self", "cls"):
             del values[0]
-        return self._input_size(*values[: self._wanted])
+        return self.input_size(*values[: self._wanted])

@@ -28,7 +28,7 @@ def wrap(spec: TaskSpec) -> Function:
         make = _coroutine
     else:
         make = _plain
-    made = make(function, functools.partial(Call, spec))
+    made = make(spec, functools.partial(Call, spec))
     namespace = getattr(function, "__globals__", made.__globals__)
     wrapper = FunctionType(made.__code__, namespace, closure=made.__closure__)
     functools.update_wrapper(wrapper, function)
@@ -36,26 +36,28 @@ def wrap(spec: TaskSpec) -> Function:
     return wrapper
 
 
-def _plain(function: Function, begin: Callable[..., Call]) -> Function:
+def _plain(spec: TaskSpec, begin: Callable[..., Call]) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if spec.runner:
+            return spec.runner(spec, args, kwargs)
         with begin(args, kwargs) as call, call.running():
-            return function(*args, **kwargs)
+            return call.invoke(args, kwargs)
 
     return wrapper
 
 
-def _coroutine(function: Function, begin: Callable[..., Call]) -> Function:
+def _coroutine(spec: TaskSpec, begin: Callable[..., Call]) -> Function:
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         with begin(args, kwargs) as call, call.running():
-            return await function(*args, **kwargs)
+            return await call.invoke(args, kwargs)
 
     return wrapper
 
 
-def _generator(function: Function, begin: Callable[..., Call]) -> Function:
+def _generator(spec: TaskSpec, begin: Callable[..., Call]) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         with begin(args, kwargs) as call:
-            inner = function(*args, **kwargs)
+            inner = call.invoke(args, kwargs)
             call.items = 0
             step, sent = inner.send, None
             while True:
@@ -74,10 +76,10 @@ def _generator(function: Function, begin: Callable[..., Call]) -> Function:
     return wrapper
 
 
-def _async_generator(function: Function, begin: Callable[..., Call]) -> Function:
+def _async_generator(spec: TaskSpec, begin: Callable[..., Call]) -> Function:
     async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         with begin(args, kwargs) as call:
-            inner = function(*args, **kwargs)
+            inner = call.invoke(args, kwargs)
             call.items = 0
             step, sent = inner.asend, None
             while True:

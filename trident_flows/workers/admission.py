@@ -27,6 +27,8 @@ class Ticket:
     # How many tasks it is nested in.
     depth: int = 0
     is_retry: bool = False
+    # Spare room is not lent to a task that has this many attempts running.
+    most_useful: float = math.inf
     queued: float = -math.inf
     started: float = 0.0
     devices: list[int] = field(default_factory=list)
@@ -35,6 +37,14 @@ class Ticket:
     private_bytes: int = 0
     # Tasks that it has submitted and that have not finished.
     children: int = 0
+    # The pools that it may run in, and the one that it got.
+    pools: tuple[str, ...] = ()
+    pool: str = ""
+    # The pool in whose queue it waits, if any, and when that should have got to it.
+    home: str = ""
+    home_until: float = 0.0
+    # What it is granted beyond the whole budget, where a pod's limit has room. It then runs alone.
+    extra_bytes: int = 0
 
     def holding(self) -> Option:
         """An attempt that has outgrown its reservation holds what it uses."""
@@ -68,8 +78,8 @@ def admit(
         elif round_.offer(ticket):
             counts[ticket.task] += 1
     for ticket in beyond_plan:
-        if now >= ticket.queued + LEND_AFTER_S:
-            round_.offer(ticket)
+        if now >= ticket.queued + LEND_AFTER_S and counts[ticket.task] < ticket.most_useful:
+            counts[ticket.task] += round_.offer(ticket)
     return round_.running[len(running) :]
 
 

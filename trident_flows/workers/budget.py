@@ -1,42 +1,78 @@
 """What a run may use in all."""
 
+import math
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
+from trident_flows.advisor import handover
 from trident_flows.model.errors import SettingError, warn_once
-from trident_flows.model.records import Bounds
-from trident_flows.model.units import MIB, format_memory, parse_cpus, parse_request
+from trident_flows.model.records import Attempt, Bounds, Declaration
+from trident_flows.model.units import GIB, MAX_BYTES, MIB, format_memory, parse_cpus, parse_request
+from trident_flows.planning.places import Place, bounds_of
 from trident_flows.planning.problem import Pool
 from trident_flows.profiling import gpu
 from trident_flows.profiling.cgroup import available_cpus, available_memory, own_cgroup
+from trident_flows.task import scope
 from trident_flows.task.scope import applied_grant
 
 # Left out of a default budget for the warm templates, the monitor, and the flow's own growth.
 HELPERS_BYTES = 256 * MIB
+# What a pod is planned for where neither it nor its runner says.
+UNDECLARED_CPUS, UNDECLARED_BYTES_PER_CPU = 4.0, GIB
 
 
 @dataclass(frozen=True)
 class Budget:
-    memory_bytes: int
-    cpus: float
-    devices: tuple[gpu.Device, ...]
+    # Cheapest first.
+    places: tuple[Place, ...]
     # With the machine's cores as the budget, a task that asks for more gets what there is.
-    cpus_were_chosen: bool
+    cpus_were_chosen: bool = True
+    # On this machine. A cluster hands out its own.
+    devices: tuple[gpu.Device, ...] = ()
+    # In a pod: what its limit leaves for tasks, which one that needs it may have alone.
+    burst_bytes: int = 0
+    # In a pod: the budget that its user wrote. The next pod is sized for a plan within that.
+    ideal: Pool | None = None
+    # In a pod: the runner's own `memory` is less than the pod has, so a larger would not help.
+    is_own_bound: bool = False
+
+    @staticmethod
+    def of_cluster(places: Sequence[Place]) -> "Budget":
+        def dearness(place: Place) -> tuple[float, ...]:
+            pool = place.pool
+            return pool.gpus > 0, (place.price or 0) / (pool.gpus or pool.cpus), pool.memory_bytes
+
+        return Budget(tuple(sorted(places, key=dearness)))
 
     @property
-    def _device_bytes(self) -> int | None:
-        return min((device.memory_bytes or 0 for device in self.devices), default=0) or None
+    def pools(self) -> list[Pool]:
+        return [place.pool for place in self.places]
 
-    def as_pool(self) -> Pool:
-        return Pool("local", 1, self.cpus, self.memory_bytes, len(self.devices), self._device_bytes)
+    @property
+    def memory_bytes(self) -> int:
+        return sum(pool.nodes * pool.memory_bytes for pool in self.pools)
 
-    def bounds(self) -> Bounds:
+    @property
+    def cpus(self) -> float:
+        return sum(pool.nodes * pool.cpus for pool in self.pools)
+
+    @property
+    def gpus(self) -> int:
+        return sum(pool.nodes * pool.gpus for pool in self.pools)
+
+    @property
+    def most_cpus(self) -> float:
+        return max(pool.cpus for pool in self.pools)
+
+    def bounds(self, declared: Declaration) -> Bounds:
         """A task that declares nothing starts with one core's share, within reason."""
-        share = min(
-            max(self.memory_bytes / self.cpus, Bounds.default_bytes / 4), Bounds.default_bytes
-        )
-        default = int(min(share, self.memory_bytes)) // MIB * MIB
-        return Bounds(self.memory_bytes, default, self._device_bytes)
+        nodes, usual = bounds_of(self.places, declared.gpus), Bounds.default_bytes
+        share = min(max(self.memory_bytes / (self.cpus or 1), usual / 4), usual)
+        default = int(min(share, nodes.ceiling_bytes or share)) // MIB * MIB
+        ceiling = max(nodes.ceiling_bytes or 0, self.burst_bytes) or None
+        return Bounds(ceiling, default, nodes.device_bytes)
 
 
 @dataclass(frozen=True)
@@ -64,17 +100,38 @@ class BudgetRequest:
 
     def resolve(self) -> Budget:
         grant = applied_grant()  # A subflow inside a task has that task's grant to spend.
-        total = available_memory()
-        memory = self.memory_bytes or _spare(grant.memory_bytes if grant else total)
-        if memory > total:
+        pod = handed.attempt if (handed := handover.received()) and not scope.worker else None
+        total = min(available_memory(), (pod and pod.memory_limit_bytes) or MAX_BYTES)
+        is_bounded = bool(own_cgroup().memory_limit() or (pod and pod.memory_limit_bytes))
+        room = _spare(total if is_bounded else total - total // 10)  # The system's tenth.
+        memory = self.memory_bytes or room
+        if memory > total and not pod:
             warn_once(
                 "budget",
                 f"the memory budget of {format_memory(memory)} is more than there is; using "
-                f"{format_memory(_spare(total))}",
+                f"{format_memory(room)}",
             )
-            memory = _spare(total)
+        most = memory = room if memory > total or (pod and memory > room) else memory
+        if grant and (pod or not self.memory_bytes):
+            memory = min(memory, _spare(grant.memory_bytes))
         cpus = self.cpus or (max(1.0, grant.cpus) if grant else available_cpus())
-        return Budget(memory, cpus, tuple(self._devices()), self.cpus is not None)
+        devices = tuple(self._devices())
+        size = min((device.memory_bytes or 0 for device in devices), default=0) or None
+        pool = Pool("local", 1, cpus, memory, len(devices), size)
+        budget = Budget((Place(pool),), self.cpus is not None, devices)
+        if pod is None:
+            return budget
+        ideal = self._ideal(pool, pod)
+        return replace(
+            budget, burst_bytes=most, ideal=ideal, is_own_bound=most == self.memory_bytes
+        )
+
+    def _ideal(self, pool: Pool, pod: Attempt) -> Pool:
+        """It must not depend on what this pod was granted, or each would shrink the next."""
+        cpus = self.cpus or max(1.0, pod.declared_cpus or min(available_cpus(), UNDECLARED_CPUS))
+        written = pod.declared_memory_bytes and _spare(pod.declared_memory_bytes)
+        memory = self.memory_bytes or written or math.ceil(cpus) * UNDECLARED_BYTES_PER_CPU
+        return replace(pool, cpus=cpus, memory_bytes=memory)
 
     def _devices(self) -> Sequence[gpu.Device]:
         visible = gpu.visible_devices()
@@ -87,10 +144,16 @@ class BudgetRequest:
         return visible[: self.gpus] if visible else [gpu.Device(str(i)) for i in range(self.gpus)]
 
 
-def _spare(total: int) -> int:
-    """What is left for tasks beside this process and, on a whole machine, the system."""
+def overhead_bytes() -> int:
+    """Of the flow's process, the one that started it in its pod, and our helpers."""
     import psutil
 
-    own = psutil.Process().memory_info().rss
-    system = 0 if own_cgroup().memory_limit() else total // 10
-    return max(total - own - HELPERS_BYTES - system, total // 4) // MIB * MIB
+    total = HELPERS_BYTES
+    for pid in {os.getpid(), (not scope.worker and handover.taker()) or os.getpid()}:
+        with suppress(psutil.Error):
+            total += psutil.Process(pid).memory_info().rss
+    return total
+
+
+def _spare(total: int) -> int:
+    return max(total - overhead_bytes(), total // 4) // MIB * MIB

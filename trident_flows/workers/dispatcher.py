@@ -1,15 +1,17 @@
 """Makes threads wait their turn at the budget. `admission` decides; this does the waiting."""
 
+import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from trident_flows.model.errors import InfeasiblePlanError, TridentError
 from trident_flows.model.units import format_memory
 from trident_flows.planning.problem import Pool
 from trident_flows.workers import admission
 from trident_flows.workers.admission import Ticket
+from trident_flows.workers.pool_queues import PoolQueues
 
 PLACE_HELD_S = 2.0
 
@@ -19,9 +21,10 @@ class RunStoppedError(TridentError):
 
 
 class Dispatcher:
-    def __init__(self, pool: Pool, replicas: Callable[[], Mapping[str, int]]) -> None:
-        self._pool = pool
-        self._replicas = replicas
+    def __init__(self, pools: Sequence[Pool], replicas: Callable[[str], Mapping[str, int]]) -> None:
+        """`replicas` gives a pool's plan. Earlier pools are offered work first."""
+        self._pools = [_as_one_node(pool) for pool in pools]
+        self._replicas, self.queues = replicas, PoolQueues(self._pools)
         self.lock = threading.RLock()
         self.waiting: dict[Ticket, threading.Event] = {}
         self.running: list[Ticket] = []
@@ -50,7 +53,7 @@ class Dispatcher:
             self.dispatch()
         turn.wait()
         if not ticket.need.memory_bytes:
-            budget = format_memory(self._pool.memory_bytes)
+            budget = format_memory(sum(pool.memory_bytes for pool in self._pools))
             raise InfeasiblePlanError(
                 f"infeasible: the tasks that wait for {ticket.task!r} use all of the {budget} "
                 "memory budget; raise it, or nest tasks less deeply"
@@ -71,24 +74,55 @@ class Dispatcher:
             self._is_refused = which
             self.dispatch()
 
+    def rebalance(self) -> None:
+        with self.lock:
+            self.queues.rebalance(list(self.waiting), self.running, time.monotonic())
+
     def dispatch(self) -> None:
         with self.lock:
             for ticket in [ticket for ticket in self.waiting if self._is_refused(ticket)]:
                 self.waiting.pop(ticket).set()
             now = time.monotonic()
             held = min((o for o, until in self._expected.items() if until > now), default=math.inf)
-            line = [ticket for ticket in self.waiting if ticket.order < held or ticket.depth]
-            for ticket in admission.admit(line, self.running, self._pool, self._replicas(), now):
-                self._start(ticket)
-                reserved = sum(other.need.memory_bytes for other in self.running)
-                self.most_reserved_bytes = max(self.most_reserved_bytes, reserved)
-            if squeezed := admission.unstick(self.waiting, self.running, self._pool):
-                squeezed.started = now
-                self._start(squeezed)
+            # Each pool takes from its own queue before any takes from another's.
+            rounds = (False, True) if any(ticket.home for ticket in self.waiting) else (False,)
+            for takes_spare, pool in itertools.product(rounds, self._pools):
+                line = [
+                    t
+                    for t in self._waiting_for(pool)
+                    if t.order < held or t.depth
+                    if t.home not in t.pools
+                    or t.home == pool.name
+                    or (takes_spare and self.queues.is_spare(t, pool.name, now))
+                ]
+                replicas = self._replicas(pool.name)
+                for ticket in admission.admit(line, self._running_in(pool), pool, replicas, now):
+                    self._start(ticket, pool)
+                    reserved = sum(other.need.memory_bytes for other in self.running)
+                    self.most_reserved_bytes = max(self.most_reserved_bytes, reserved)
+            for pool in self._pools:
+                is_stuck = all(ticket.children for ticket in self.running)
+                line, running = self._waiting_for(pool), self._running_in(pool)
+                if is_stuck and (squeezed := admission.unstick(line, running, pool)):
+                    squeezed.started = now
+                    self._start(squeezed, pool)
 
-    def _start(self, ticket: Ticket) -> None:
+    def _waiting_for(self, pool: Pool) -> list[Ticket]:
+        return [ticket for ticket in self.waiting if pool.name in ticket.pools]
+
+    def _running_in(self, pool: Pool) -> list[Ticket]:
+        return [ticket for ticket in self.running if ticket.pool == pool.name]
+
+    def _start(self, ticket: Ticket, pool: Pool) -> None:
+        ticket.pool = pool.name
         if ticket.need.memory_bytes:
             self.running.append(ticket)
             count = sum(other.task == ticket.task for other in self.running)
             self.most_running[ticket.task] = max(count, self.most_running.get(ticket.task, 0))
         self.waiting.pop(ticket).set()
+
+
+def _as_one_node(pool: Pool) -> Pool:
+    """A cluster's own scheduler picks the node."""
+    sizes = (pool.nodes * pool.cpus, pool.nodes * pool.memory_bytes, pool.nodes * pool.gpus)
+    return Pool(pool.name, 1, sizes[0], sizes[1], sizes[2], pool.gpu_memory_bytes)

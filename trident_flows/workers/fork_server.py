@@ -19,8 +19,8 @@ from functools import partial
 from typing import NoReturn
 
 from trident_flows.profiling import proc
+from trident_flows.profiling.channel import Channel
 from trident_flows.workers import worker
-from trident_flows.workers.channel import Channel
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -40,7 +40,7 @@ def run_root(control: socket.socket, owner: int, adapter: str) -> NoReturn:
         if select.select([control], [], [], 0.5)[0]:
             if not (descriptors := _receive_descriptors(control)):
                 break
-            _fork(partial(_run_template, control, *descriptors))
+            fork(partial(_run_template, control, *descriptors))
             for descriptor in descriptors:
                 os.close(descriptor)
         _reap()
@@ -94,7 +94,7 @@ def _serve(control: socket.socket) -> None:
             status = Channel(descriptors[1])
             memory = proc.memory(os.getpid())
             try:
-                pid = _fork(partial(become_worker, descriptors[0]))
+                pid = fork(partial(become_worker, descriptors[0]))
                 statuses[pid] = status
                 status.send("pid", (pid, memory.resident if memory else 0))
             except OSError:
@@ -112,7 +112,7 @@ def _receive_descriptors(control: socket.socket) -> list[int]:
     return descriptors
 
 
-def _fork(main: Callable[[], None]) -> int:
+def fork(main: Callable[[], None]) -> int:
     sys.stdout.flush()
     sys.stderr.flush()
     if pid := os.fork():

@@ -1,39 +1,34 @@
 """One call of a task: sized, admitted, run in a worker, and retried larger after an OOM."""
 
-import os
-import signal
-import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from trident_flows.advisor.handover import is_within_grant
 from trident_flows.advisor.recorder import start_record
 from trident_flows.model.errors import InfeasiblePlanError, TaskKilledError, TaskOutOfMemoryError
 from trident_flows.model.log import logger
 from trident_flows.model.records import Attempt, Grant, Launch, Recommendation, Status
-from trident_flows.model.units import MIB, format_memory
+from trident_flows.model.units import format_memory, round_up_mib
+from trident_flows.planning.places import suitable
 from trident_flows.planning.problem import Option, misfit
-from trident_flows.profiling import proc
-from trident_flows.profiling.board import Request, Sample
-from trident_flows.profiling.cgroup import own_cgroup
+from trident_flows.profiling.board import Sample
+from trident_flows.profiling.channel import Payload
 from trident_flows.settings import Mode
-from trident_flows.sizing.forecast import Level
-from trident_flows.sizing.policy import ceiling_of
 from trident_flows.sizing.resource import Resource
 from trident_flows.task.spec import TaskSpec
+from trident_flows.tuning.space import Tuning, as_text
 from trident_flows.workers import log_relay, transport
 from trident_flows.workers.admission import Ticket
-from trident_flows.workers.channel import Payload
 from trident_flows.workers.dispatcher import RunStoppedError
-from trident_flows.workers.launcher import Listener, Worker
+from trident_flows.workers.launcher import Ending, Listener
+from trident_flows.workers.overseer import TicketOverseer
 from trident_flows.workers.session import Session
-from trident_flows.workers.stray_modules import find_strays
-from trident_flows.workers.verdict import describe_death, judge
-from trident_flows.workers.worker import Setup
-
-# What a forked worker has copied of its template's pages by the time it runs a task.
-_COPIED_BYTES = 16 * MIB
+from trident_flows.workers.site import Order, Result
+from trident_flows.workers.terms import Terms
+from trident_flows.workers.verdict import describe_death, judge, why_no_retry
 
 
 class JobTimeoutError(TimeoutError):
@@ -50,11 +45,17 @@ class Job:
         libraries: tuple[str, ...],
         order: int,
         depth: int = 0,
+        terms: Terms | None = None,
     ) -> None:
+        self.terms = terms
         self._session, self._spec, self._libraries = session, spec, libraries
         self._order, self.depth = order, depth
         # Told of each OOM retry.
         self.notify: Callable[[str], None] = logger.warning
+        # Told of each attempt as it ends.
+        self.on_end: Callable[[Attempt], None] = lambda attempt: None
+        # The user's own, for the site.
+        self.options: dict[str, Any] = {}
         self._declared = spec.declared
         modes = list(Mode)
         self._mode = min(session.mode, Mode((spec.mode or session.mode).lower()), key=modes.index)
@@ -62,7 +63,8 @@ class Job:
         self._at_least = dict.fromkeys(Resource, 0)
         self._tries = 0
         self._advice: Recommendation | None = None
-        self._basis = ""
+        self._basis, self._is_guess = "", True
+        self._tuning: Tuning | None = None
         self.ticket: Ticket | None = None
 
     @property
@@ -70,23 +72,37 @@ class Job:
         return self._tries > 0
 
     def measure_input(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.terms:
+            self._input = self.terms.input_bytes, None
+            self._at_least[Resource.MEMORY] = min(
+                round_up_mib(self.terms.at_least_bytes), self._ceiling() or 0
+            )
+            return
         self._input = self._spec.measure_input(args, kwargs)
+        if self._mode is Mode.APPLY and (request := self._spec.tuning(args, kwargs)):
+            bounds = self._session.budget.bounds(self._declared)
+            self._tuning = request.within(self._declared, bounds)
 
     def reserve(self) -> None:
         """Wait for this job's turn. Raises `InfeasiblePlanError` or `RunStoppedError`."""
         if self.ticket:
             return
         session = self._session
-        ticket = Ticket(self._declared.task, self._order, self._need(), depth=self.depth)
+        need = self.need()
+        self._check_feasible(need)
+        ticket = Ticket(self._declared.task, self._order, need, depth=self.depth)
         ticket.is_retry = self.has_started
-        self._check_feasible(ticket.need)
+        self._claim(ticket, need)
 
         def resize() -> None:
-            ticket.need = self._need()
-            ticket.duration = session.advisor.duration(ticket.task, self._input[0])
+            with suppress(InfeasiblePlanError):  # No one node has its new sizes, so the old stand.
+                self._claim(ticket, self.need())
+            if not self.terms:
+                ticket.duration = session.advisor.duration(ticket.task, self._input[0])
 
-        session.launcher.warm_up(self._libraries)
+        session.site.prepare(self._libraries)
         session.replan(ticket)
+        ticket.most_useful = session.plan.most_useful(ticket.task)
         session.resizers[ticket] = resize
         try:
             resize()
@@ -94,6 +110,8 @@ class Job:
         finally:
             del session.resizers[ticket]
         self.ticket = ticket
+        if self.terms:
+            self.terms.waited_s += ticket.started - ticket.queued
 
     def release(self) -> None:
         if ticket := self.ticket:
@@ -114,19 +132,25 @@ class Job:
         while True:
             self.reserve()
             try:
-                attempt, worker, sample = self._attempt(
-                    call, listener, task_run_id, timeout_s, retry
-                )
+                attempt, result = self._attempt(call, listener, task_run_id, timeout_s, retry)
             finally:
                 self.release()
+            worker = result.ending
             if attempt.status is not Status.OOM:
                 return self._deliver(attempt, worker, timeout_s)
             retry += 1
-            what = describe_death(attempt, sample)
-            if not (larger := self._grow(attempt, retry)):
+            what = describe_death(attempt, result.sample)
+            if self.terms:
+                self.terms.failed_at_bytes = Resource.MEMORY.failed_at(attempt)
+            if self.terms or not (larger := self._grow(attempt, retry)):
+                if self._declared.oom_retries and not attempt.ran_out_of_gpu_memory:
+                    self._note_shortfall(Resource.MEMORY.failed_at(attempt))
                 if worker.report and worker.report.error_type:
                     raise transport.load_error(worker.report.payload)
-                raise TaskOutOfMemoryError(f"{what}; {self._why_no_retry()}")
+                why = why_no_retry(
+                    self._declared, self._ceiling() or 0, "raise the runner's memory"
+                )
+                raise TaskOutOfMemoryError(f"{what}; {why}")
             self.notify(f"{what}; retrying with {format_memory(larger)}")
 
     def _grow(self, failed: Attempt, retry: int) -> int | None:
@@ -151,23 +175,28 @@ class Job:
             at=time.time(),
         )
 
-    def _need(self) -> Option:
+    def need(self) -> Option:
         advisor, declared = self._session.advisor, self._declared
         self._advice = advisor.recommend(self._launch(), self._spec.source())
         size = self._advice if self._mode is Mode.APPLY else advisor.as_declared(declared)
-        self._basis = size.basis
+        self._basis, self._is_guess = size.basis, not size.is_own
         return Option(
             1.0,
-            min(size.cpus, self._session.budget.cpus),
-            max(size.memory_bytes, self._at_least[Resource.MEMORY]),
+            min(size.cpus, self._session.budget.most_cpus),
+            max(size.memory_bytes, self._at_least[Resource.MEMORY], self._room_to_tune()),
             declared.gpus,
             max(size.gpu_memory_bytes or 0, self._at_least[Resource.GPU_MEMORY]),
         )
 
+    def _room_to_tune(self) -> int:
+        """All of its bound while any trial is left, since it may be this attempt's turn."""
+        if not self._tuning:
+            return 0
+        return round_up_mib(self._session.advisor.room_to_tune(self._launch(), self._tuning))
+
     def _check_feasible(self, need: Option) -> None:
-        """A size from the task's own history is clamped to the budget; a declaration is not."""
-        declared = self._declared
-        is_guess = self._basis not in (Level.FINGERPRINT, Level.TASK)
+        """A size that is the task's own is clamped to the budget; a declaration is not."""
+        declared, is_guess = self._declared, self._is_guess
         if is_guess or declared.oom_retries == 0:
             need = replace(
                 need,
@@ -176,12 +205,37 @@ class Job:
             )
         if is_guess and self._session.budget.cpus_were_chosen:
             need = replace(need, cpus=declared.cpus or need.cpus)
-        if reason := misfit(need, self._session.pool):
+        budget = self._session.budget
+        if len(budget.pools) > 1 or budget.pools[0].nodes != 1:
+            suitable(declared.task, need, budget.places)
+            return
+        pool = replace(budget.pools[0], memory_bytes=max(budget.memory_bytes, budget.burst_bytes))
+        if reason := misfit(need, pool):
+            if need.memory_bytes > pool.memory_bytes:
+                self._note_shortfall(need.memory_bytes)
             raise InfeasiblePlanError(
                 f"infeasible: task {declared.task!r} cannot be launched: "
                 f"{reason.replace('a node has', 'the budget is')}. Lower what it declares, or "
                 "raise the runner's budget."
             )
+
+    def _claim(self, ticket: Ticket, need: Option) -> None:
+        budget = self._session.budget
+        within = replace(need, memory_bytes=min(need.memory_bytes, budget.memory_bytes))
+        ticket.pools = tuple(p.pool.name for p in suitable(ticket.task, within, budget.places))
+        if self.terms and self.terms.pool in ticket.pools:
+            ticket.pools = (self.terms.pool,)
+        ticket.need, ticket.extra_bytes = within, need.memory_bytes - within.memory_bytes
+
+    def _ceiling(self) -> int | None:
+        return self._session.budget.bounds(self._declared).ceiling_for(self._declared)
+
+    def _note_shortfall(self, size: int) -> None:
+        """A larger pod would help, unless the task's or the runner's own bound is the cause."""
+        session, ideal = self._session, self._session.budget.ideal
+        is_own_bound = self._ceiling() == self._declared.max_memory_bytes
+        if ideal and not is_own_bound and not session.budget.is_own_bound:
+            session.shortfall_bytes = max(session.shortfall_bytes, size)
 
     def _attempt(
         self,
@@ -190,77 +244,72 @@ class Job:
         task_run_id: str,
         timeout_s: float | None,
         retry: int,
-    ) -> tuple[Attempt, Worker, Sample]:
+    ) -> tuple[Attempt, Result]:
         session, ticket = self._session, self.ticket
         assert ticket is not None
-        monitor = session.monitor()
-        try:
-            worker = session.launcher.launch(self._libraries)
-        except OSError as error:
-            if session.must_stop.is_set():
-                raise RunStoppedError("the run ended before the task could start") from None
-            raise transport.NoWorkerError(f"no worker could be started ({error})") from error
-        self._tries += 1
-        grant, attempt = self._begin(ticket, task_run_id)
-        kills = own_cgroup().oom_kills() or 0
+        grant, attempt = self._prepare(ticket, task_run_id)
         limit = attempt.memory_limit_bytes or 0
-        request = Request(
-            worker.pid,
-            (proc.identity(worker.pid) or proc.Identity(0, 0, False)).birth,
-            worker.inherited_bytes,
-            grant.memory_bytes,
+        order = Order(
+            attempt.id,
+            self._declared,
+            task_run_id,
+            grant,
             # The budget is shared, and has its own rule.
             limit if limit < session.budget.memory_bytes or session.match_limits else 0,
-            can_be_rerun=retry < self._declared.oom_retries,
+            retry < self._declared.oom_retries,
+            self._libraries,
+            log_relay.current_levels(),
+            ticket.pool,
+            self.depth > 0,
+            self.options,
         )
-        watch = monitor.watch(attempt.id, request) if monitor else None
-        ticket.started = time.monotonic()
-        ticket.private_bytes = _COPIED_BYTES
-
-        def must_stop() -> bool:
-            ticket.used_bytes = watch.sample().current_bytes if watch else 0
-            ticket.private_bytes = (
-                max(0, ticket.used_bytes - worker.inherited_bytes) + _COPIED_BYTES
-            )
-            is_late = timeout_s is not None and time.monotonic() - ticket.started > timeout_s
-            return is_late or session.must_stop.is_set()
-
-        place = (dict(os.environ), sys.path, find_strays(), os.getcwd(), log_relay.current_levels())
-        setup = Setup(self._declared, task_run_id, grant, *place)
+        overseer = TicketOverseer(ticket, attempt, timeout_s, session.must_stop, self._begin)
         try:
-            worker.run(setup, call, listener, must_stop)
-        finally:
-            worker.close()
-            sample = watch.end() if watch else Sample()
-        kernel_killed = worker.exit_code == -signal.SIGKILL and not sample.stopped
-        attempt = judge(attempt, worker, sample, kernel_killed and session.claim_oom_kill(kills))
-        self._end(attempt, after_oom=retry > 0)
-        return attempt, worker, sample
+            result = session.site.run(order, call, listener, overseer)
+        except transport.NoWorkerError:
+            if session.must_stop.is_set():
+                raise RunStoppedError("the run ended before the task could start") from None
+            raise
+        ended = judge(overseer.attempt, result.ending, result.sample, result.kernel_oom)
+        if self.terms and self.terms.done:
+            ended = replace(ended, chunk_items=self.terms.done)
+        if ended.status is Status.SUCCEEDED and ended.runtime_s:
+            session.dispatcher.queues.timed(ticket, ended.runtime_s)
+        self._end(ended, after_oom=retry > 0)
+        return ended, result
 
-    def _begin(self, ticket: Ticket, task_run_id: str) -> tuple[Grant, Attempt]:
-        session, need = self._session, ticket.need
-        devices = tuple(session.budget.devices[index].id for index in ticket.devices)
-        grant = Grant(need.memory_bytes, need.cpus, devices, need.gpu_memory_bytes or None, True)
-        ceiling = ceiling_of(self._declared, session.advisor.bounds)
-        attempt = start_record(
+    def _prepare(self, ticket: Ticket, task_run_id: str) -> tuple[Grant, Attempt]:
+        session, need, own = self._session, ticket.need, self._session.budget.devices
+        devices = tuple(own[index].id for index in ticket.devices) if own else ()
+        memory = need.memory_bytes + ticket.extra_bytes
+        settings = {}
+        if request := self._tuning:  # As late as can be, so that it knows most.
+            request = replace(request, memory_bytes=min(request.memory_bytes, memory))
+            settings = session.advisor.tune(self._launch(), request).settings
+        grant = Grant(memory, need.cpus, devices, need.gpu_memory_bytes or None, True, settings)
+        return grant, start_record(
             self._declared,
             fingerprint=self._spec.fingerprint(),
             task_run_id=task_run_id,
-            try_number=self._tries,
+            try_number=self._tries + 1,
             input_bytes=self._input[0],
             items=self._input[1],
             recommended_memory_bytes=self._advice.memory_bytes if self._advice else None,
             granted_memory_bytes=grant.memory_bytes,
             granted_cpus=grant.cpus,
+            settings=as_text(settings),
+            within_grant=is_within_grant(self._declared.task),
+            chunk_items=self.terms.items if self.terms else None,
             granted_gpu_memory_bytes=grant.gpu_memory_bytes,
-            granted_devices=",".join(devices) or None,
-            memory_limit_bytes=grant.memory_bytes if session.match_limits else ceiling,
+            memory_limit_bytes=grant.memory_bytes if session.match_limits else self._ceiling(),
             **session.identifiers,
         )
+
+    def _begin(self, attempt: Attempt) -> None:
+        self._tries += 1
         if self._mode is not Mode.OFF:
-            session.advisor.recorder.record_source(self._spec.source())
-            session.advisor.recorder.record(attempt)
-        return grant, attempt
+            self._session.advisor.recorder.record_source(self._spec.source())
+            self._session.advisor.recorder.record(attempt)
 
     def _end(self, attempt: Attempt, after_oom: bool) -> None:
         session = self._session
@@ -269,8 +318,9 @@ class Job:
             session.advisor.recorder.record(attempt)
             if session.advisor.learn(attempt):
                 session.resize_waiting(attempt.task)
+            self.on_end(attempt)
 
-    def _deliver(self, attempt: Attempt, worker: Worker, timeout_s: float | None) -> Any:
+    def _deliver(self, attempt: Attempt, worker: Ending, timeout_s: float | None) -> Any:
         if worker.was_interrupted and self._session.must_stop.is_set():
             raise RunStoppedError(f"the run ended while {attempt.task} was running")
         if worker.was_interrupted:
@@ -280,11 +330,3 @@ class Job:
         if worker.report.error_type:
             raise transport.load_error(worker.report.payload)
         return transport.unpack(worker.report.payload)
-
-    def _why_no_retry(self) -> str:
-        declared = self._declared
-        ceiling = ceiling_of(declared, self._session.advisor.bounds) or 0
-        name = "max_memory" if ceiling == declared.max_memory_bytes else "the runner's memory"
-        if declared.oom_retries == 0:
-            return "oom_retries=0 forbids a retry"
-        return f"it may have no more than {format_memory(ceiling)}, so raise {name}"

@@ -13,16 +13,16 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any
 
+from trident_flows.profiling.channel import Channel, Payload, Sender, socket_pair
 from trident_flows.profiling.helper import start_helper
 from trident_flows.profiling.meter import Reading
 from trident_flows.workers import log_relay
-from trident_flows.workers.channel import Channel, Payload, socket_pair
 from trident_flows.workers.worker import NOT_FOR_TEMPLATES, THREAD_VARIABLES, Setup
 
 # How long an interrupted task has to clean up.
 GRACE_S = 3.0
 
-Listener = Callable[[Channel, str, Any, Payload], None]
+Listener = Callable[[Sender, str, Any, Payload], None]
 
 
 @dataclass(frozen=True)
@@ -34,23 +34,30 @@ class Report:
     payload: Payload
 
 
-class Worker:
+@dataclass
+class Ending:
+    report: Report | None = None
+    # Negative for a signal; `None` if its template died too.
+    exit_code: int | None = None
+    was_interrupted: bool = False
+
+
+class Worker(Ending):
     def __init__(self, pid: int, inherited_bytes: int, data: Channel, status: Channel) -> None:
+        super().__init__()
         self.pid = pid
         self.inherited_bytes = inherited_bytes
-        self.report: Report | None = None
-        # Negative for a signal; `None` if its template died too.
-        self.exit_code: int | None = None
-        self.was_interrupted = False
+        # Whether log records go to the listener, for a flow that is elsewhere.
+        self.relays_logs = False
         self._data, self._status = data, status
         self._has_ended = False
 
-    def run(
-        self, setup: Setup, job: Payload, listener: Listener, must_stop: Callable[[], bool]
-    ) -> None:
-        """Return once the process is gone. `must_stop` is asked ten times a second."""
+    def send(self, setup: Setup | None, job: Payload = ()) -> None:
         with suppress(OSError):
             self._data.send("job", setup, job)
+
+    def wait(self, listener: Listener, must_stop: Callable[[], bool]) -> None:
+        """Return once the process is gone. `must_stop` is asked ten times a second."""
         sources: list[Any] = [self._data, self._status]
         kill_at = float("inf")
         while sources:
@@ -67,8 +74,11 @@ class Worker:
             if time.monotonic() > kill_at:
                 self._signal(signal.SIGKILL)
 
-    def close(self) -> None:
+    def kill(self) -> None:
         self._signal(signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
         self._data.close()
         self._status.close()
 
@@ -82,7 +92,7 @@ class Worker:
             return False
         if kind == "done":
             self.report = Report(body[0], body[1], payload)
-        elif kind == log_relay.KIND:
+        elif kind == log_relay.KIND and not self.relays_logs:
             log_relay.deliver(*body)
         else:
             listener(self._data, kind, body, payload)
@@ -97,7 +107,10 @@ class Worker:
 class Launcher:
     """`adapter` is a module whose `warm_up()` imports what every worker needs."""
 
-    def __init__(self, adapter: str, environment: dict[str, str]) -> None:
+    def __init__(
+        self, adapter: str, environment: dict[str, str], relays_logs: bool = False
+    ) -> None:
+        self._relays_logs = relays_logs
         threads = {name: "1" for name in THREAD_VARIABLES if name not in NOT_FOR_TEMPLATES}
         self._adapter, self._environment = adapter, environment | threads
         self._lock = threading.Lock()
@@ -128,7 +141,9 @@ class Launcher:
                     far_data.close()
                     far_status.close()
                 pid, inherited_bytes = status.receive()[1]
-                return Worker(pid, inherited_bytes, data, status)
+                worker = Worker(pid, inherited_bytes, data, status)
+                worker.relays_logs = self._relays_logs
+                return worker
             except (EOFError, OSError):
                 data.close()
                 status.close()

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from trident_flows.workers.channel import Channel
+from trident_flows.profiling.channel import Channel
 
 KIND = "record"
 

@@ -1,13 +1,14 @@
-"""One run's share of a machine: its budget, its plan, its workers and its records."""
+"""One run's share of a machine or a cluster: its budget, its plan, its workers and its records."""
 
 import itertools
 import statistics
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from trident_flows.advisor import pod_needs
 from trident_flows.advisor.observation import close_idle_monitors
 from trident_flows.advisor.run_advisor import RunAdvisor
 from trident_flows.advisor.run_plan import Demand, Revision, RunPlan
@@ -15,14 +16,14 @@ from trident_flows.history.location import Location
 from trident_flows.model.errors import InfeasiblePlanError, warn_once
 from trident_flows.model.log import logger
 from trident_flows.model.records import Alarm, Declaration, Launch, Run
-from trident_flows.profiling.cgroup import own_cgroup
-from trident_flows.profiling.monitor import Monitor
+from trident_flows.planning.places import Place
+from trident_flows.planning.problem import Pool
 from trident_flows.settings import Mode
 from trident_flows.workers.admission import Ticket
-from trident_flows.workers.budget import Budget
+from trident_flows.workers.budget import Budget, overhead_bytes
 from trident_flows.workers.dispatcher import Dispatcher
-from trident_flows.workers.launcher import Launcher
 from trident_flows.workers.ledger import Ledger, Tally
+from trident_flows.workers.site import Site
 
 TICK_S = 0.2
 
@@ -41,7 +42,7 @@ class Outcome:
 class Session:
     def __init__(
         self,
-        launcher: Launcher,
+        site: Site,
         budget: Budget,
         store: Location,
         mode: Mode,
@@ -50,21 +51,18 @@ class Session:
         risk: float,
     ) -> None:
         """`identifiers` are the run's fields of an `Attempt`: origin, pipeline and run_id."""
-        self.launcher, self.budget, self.mode = launcher, budget, mode
+        self.site, self.budget, self.store, self.mode = site, budget, store, mode
         self.match_limits, self.identifiers = match_limits, identifiers
-        self.pool = budget.as_pool()
-        self.advisor = RunAdvisor(store, budget.bounds(), risk)
+        self.advisor = RunAdvisor(store, budget.bounds, risk)
         self.ledger = Ledger()
-        self.plan = RunPlan(self.pool)
-        self.dispatcher = Dispatcher(self.pool, lambda: self.plan.replicas)
+        self.plan = RunPlan(budget.places)
+        self.dispatcher = Dispatcher(budget.pools, self.plan.replicas_in)
         self.order = itertools.count()
         self.must_stop = threading.Event()
         # How to size each waiting ticket again, when its task's evidence changes.
         self.resizers: dict[Ticket, Callable[[], None]] = {}
-        self._store = store
-        self._lock = threading.Lock()
-        self._monitor: Monitor | None = None
-        self._explained_kills = 0
+        # The most that a task lacked room for in this pod.
+        self.shortfall_bytes = 0
         self._started = time.time()
         self._is_closed = threading.Event()
         self._plan_lock = threading.Lock()
@@ -74,28 +72,6 @@ class Session:
             warn_once("shape", f"the last run's shape could not be used: {error!r}")
         self._ticker = threading.Thread(target=self._tick, name="trident-planner", daemon=True)
         self._ticker.start()
-
-    def monitor(self) -> Monitor | None:
-        with self._lock:
-            if self._monitor and self._monitor.is_alive():
-                return self._monitor
-            try:
-                if self._monitor:
-                    self._monitor.close()
-                self._monitor = Monitor(self._store, self.budget.memory_bytes)
-            except OSError as error:
-                self._monitor = None
-                warn_once("monitor", f"overruns cannot be stopped without the monitor: {error}")
-            return self._monitor
-
-    def claim_oom_kill(self, count_at_start: int) -> bool:
-        """Whether the kernel has made an OOM kill since then that explains no other death."""
-        with self._lock:
-            explained = max(count_at_start, self._explained_kills)
-            if (own_cgroup().oom_kills() or 0) <= explained:
-                return False
-            self._explained_kills = explained + 1
-            return True
 
     def resize_waiting(self, task: str) -> None:
         with self.dispatcher.lock:
@@ -112,12 +88,17 @@ class Session:
         """Only a complete run's shape is kept: half a run would mislead the next plan."""
         self._is_closed.set()
         self._ticker.join()
-        self.launcher.close()
-        if self._monitor:
-            self._monitor.close()
+        self.site.close()
         close_idle_monitors()
+        if self.budget.ideal and pod_needs.are_expected():
+            try:
+                self._note_need(self.budget.ideal)
+            except Exception as error:
+                warn_once("pod-need", f"the next pod is sized by use alone: {error!r}")
         ended, run = time.time(), None
         pipeline, run_id = self.identifiers.get("pipeline"), self.identifiers.get("run_id")
+        if pipeline and run_id and self.plan.revisions:
+            self.advisor.recorder.record(self.plan.record(pipeline, run_id, self._started, ended))
         if is_complete and pipeline and run_id:
             run = Run(run_id, pipeline, self._started, ended, self.ledger.shape())
         return Outcome(
@@ -147,6 +128,10 @@ class Session:
     def _tick(self) -> None:
         while not self._is_closed.wait(TICK_S):
             self.replan()
+            try:
+                self.dispatcher.rebalance()
+            except Exception as error:
+                warn_once("pools", f"attempts go to the first pool with room: {error!r}")
             self.dispatcher.dispatch()  # Attempts grow and shrink between other events.
 
     def _demand(self, tickets: list[Ticket]) -> Demand:
@@ -161,13 +146,34 @@ class Session:
             need.gpus,
             need.gpu_memory_bytes,
             statistics.fmean(seconds) if seconds else None,
+            slowdown=self.advisor.slowdown(tickets[0].task),
         )
 
     def _plan_from_last_run(self) -> None:
-        pipeline = self.identifiers.get("pipeline")
-        last = self.advisor.last_run(pipeline or "")
-        demands = []
-        for stage in last.shape if last else ():
+        last = self.advisor.last_run(self.identifiers.get("pipeline") or "")
+        if last and last.shape:
+            room = max(pool.memory_bytes for pool in self.budget.pools)
+            demands = self._demands(last.shape, self.budget.most_cpus)
+            demands = [replace(d, memory_bytes=min(d.memory_bytes, room)) for d in demands]
+            self._revise(demands, "the shape of the last run")
+
+    def _note_need(self, ideal: Pool) -> None:
+        """Plan this run again, as if its pod had been all that the user wrote."""
+        demands = self._demands(self.ledger.shape(), ideal.cpus)
+        sizes = {demand.task: demand for demand in demands}
+        peaks = [tally.peak_bytes for tally in self.ledger.tasks.values()]
+        memory = max(self.shortfall_bytes, *peaks, *(d.memory_bytes for d in demands))
+        ideal, cpus = replace(ideal, memory_bytes=max(ideal.memory_bytes, memory)), 0.0
+        plan = RunPlan([Place(ideal)]).revise(demands, "the next pod").plan
+        for overlap in plan.overlaps:
+            together = [(plan.stages[name].replicas, sizes[name]) for name in overlap.stages]
+            memory = max(memory, sum(n * size.memory_bytes for n, size in together))
+            cpus = max(cpus, sum(n * size.cpus for n, size in together))
+        pod_needs.note(overhead_bytes() + memory, cpus, self.shortfall_bytes > 0)
+
+    def _demands(self, shape: list[dict[str, Any]], most_cpus: float) -> list[Demand]:
+        pipeline, demands = self.identifiers.get("pipeline"), []
+        for stage in shape:
             declared, input_bytes = Declaration(**stage["declared"]), stage["input_bytes"]
             launch = Launch(declared, stage["fingerprint"], input_bytes, pipeline, at=self._started)
             size = self.advisor.recommend(launch)
@@ -179,15 +185,15 @@ class Session:
                     declared.task,
                     stage["items"],
                     size.memory_bytes,
-                    min(size.cpus, self.budget.cpus),
+                    min(size.cpus, most_cpus),
                     declared.gpus,
                     size.gpu_memory_bytes or 0,
                     duration.typical_s if duration else None,
                     tuple(stage["after"]),
+                    self.advisor.slowdown(declared.task),
                 )
             )
-        if demands:
-            self._revise(demands, "the shape of the last run")
+        return demands
 
     def _revise(self, demands: list[Demand], reason: str) -> None:
         try:

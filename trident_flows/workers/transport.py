@@ -8,7 +8,7 @@ from typing import Any
 import cloudpickle
 
 from trident_flows.model.errors import TridentError
-from trident_flows.workers.channel import Payload
+from trident_flows.profiling.channel import Payload
 
 # A smaller array is cheaper to copy into the pickle than to send by itself.
 _OWN_BUFFER_BYTES = 2**16
@@ -56,7 +56,7 @@ def dump_result(result: object, task: str) -> Payload:
     except Exception as error:
         raise TridentError(
             f"{task} finished, but its result cannot leave its process: {error}. Return "
-            "something that can be pickled, or call the task instead of submitting it."
+            "something that can be pickled, or run the task unsized, in its caller's process."
         ) from error
 
 
@@ -96,8 +96,8 @@ class _Rebuilt:
 
     def __reduce__(self) -> tuple[Any, ...]:
         error = self._error
-        arguments = tuple(value if _can_pickle(value) else repr(value) for value in error.args)
-        state = {name: value for name, value in vars(error).items() if _can_pickle(value)}
+        arguments = tuple(value if can_pickle(value) else repr(value) for value in error.args)
+        state = {name: value for name, value in vars(error).items() if can_pickle(value)}
         return _rebuild, (type(error), arguments, state)
 
 
@@ -110,7 +110,7 @@ def _rebuild(
     return error
 
 
-def _can_pickle(value: object) -> bool:
+def can_pickle(value: object) -> bool:
     try:
         cloudpickle.dumps(value)
     except Exception:

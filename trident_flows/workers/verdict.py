@@ -4,14 +4,14 @@ import signal
 import time
 from dataclasses import replace
 
-from trident_flows.model.records import GPU_OOM_ERROR, NEAR_LIMIT, Attempt, Status
+from trident_flows.model.records import NEAR_LIMIT, Attempt, Declaration, Status
 from trident_flows.model.units import format_memory
 from trident_flows.profiling.board import Sample, Stop
 from trident_flows.profiling.proc import signal_name
-from trident_flows.workers.launcher import Worker
+from trident_flows.workers.launcher import Ending
 
 
-def judge(started: Attempt, worker: Worker, sample: Sample, kernel_oom: bool) -> Attempt:
+def judge(started: Attempt, worker: Ending, sample: Sample, kernel_oom: bool) -> Attempt:
     """The end record. A dead worker's peak is what the monitor last saw: a lower bound."""
     now = time.time()
     ended = replace(started, ended=now, runtime_s=now - started.started, peak_method="sampled")
@@ -26,10 +26,7 @@ def judge(started: Attempt, worker: Worker, sample: Sample, kernel_oom: bool) ->
         return replace(ended, status=Status.KILLED, error="Interrupted")
     if worker.report:
         error = worker.report.error_type
-        status = {None: Status.SUCCEEDED, "MemoryError": Status.OOM}.get(error, Status.FAILED)
-        if error == GPU_OOM_ERROR and started.declared_gpus:
-            status = Status.OOM
-        return replace(ended, status=status, error=error)
+        return replace(ended, status=started.status_after(error), error=error)
     code = worker.exit_code
     if sample.stopped or kernel_oom:
         return replace(ended, status=Status.OOM, error="SIGKILL")
@@ -58,3 +55,11 @@ def describe_death(attempt: Attempt, sample: Sample) -> str:
     how = {Status.KILLED: f"was killed by {attempt.error}", Status.LOST: "vanished"}
     ending = how.get(attempt.status, f"ended with {attempt.error} and no result")
     return f"the process of {attempt.task} {ending}, having used {used} of the {granted} reserved"
+
+
+def why_no_retry(declared: Declaration, ceiling: int, otherwise: str) -> str:
+    """`otherwise` is the fix where the ceiling is not the task's own."""
+    if declared.oom_retries == 0:
+        return "oom_retries=0 forbids a retry"
+    fix = "raise max_memory" if ceiling == declared.max_memory_bytes else otherwise
+    return f"it may have no more than {format_memory(ceiling)}, so {fix}"

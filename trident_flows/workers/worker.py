@@ -6,14 +6,15 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from trident_flows.model.records import Declaration, Grant
+from trident_flows.model.records import Declaration, Grant, error_name
+from trident_flows.profiling.channel import Channel
 from trident_flows.profiling.meter import Meter
 from trident_flows.task import scope
 from trident_flows.workers import log_relay, transport
-from trident_flows.workers.channel import Channel
 from trident_flows.workers.stray_modules import StrayFinder, Strays
 
 THREAD_VARIABLES = (
@@ -30,6 +31,10 @@ THREAD_VARIABLES = (
 )
 # Read once by their libraries, which then refuse a higher number.
 NOT_FOR_TEMPLATES = ("NUMBA_NUM_THREADS", "POLARS_MAX_THREADS")
+
+
+# Set in a worker, for a job that has more to say than its result.
+channel_to_launcher: Channel | None = None
 
 
 @dataclass(frozen=True)
@@ -49,13 +54,20 @@ class Interrupted(BaseException):
 
 
 def main(channel: Channel) -> None:
-    os.register_at_fork(after_in_child=channel.abandon)
-    pid = os.getpid()
     meter = Meter()
     _, setup, payload = channel.receive()
     _apply(setup)
-
     log_relay.install(channel, setup.log_levels)
+    parts = [payload]  # So that the pickle is freed once it is loaded.
+    del payload
+    serve(channel, meter, setup.declared.task, lambda: transport.load_call(parts.pop())(channel))
+
+
+def serve(channel: Channel, meter: Meter, task: str, job: Callable[[], object]) -> None:
+    """Run the job and report on it. The process must then exit."""
+    global channel_to_launcher
+    os.register_at_fork(after_in_child=channel.abandon)
+    channel_to_launcher, pid = channel, os.getpid()
 
     def interrupt(*_: object) -> None:
         if not channel.is_sending:
@@ -68,14 +80,9 @@ def main(channel: Channel) -> None:
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGUSR1, signal.SIG_DFL))
     error_type = None
     try:
-        job = transport.load_call(payload)
-        del payload
-        result = job(channel)
-        del job
-        reply = transport.dump_result(result, setup.declared.task)
-        del result
+        reply = transport.dump_result(job(), task)
     except BaseException as error:
-        error_type = "MemoryError" if isinstance(error, MemoryError) else type(error).__name__
+        error_type = error_name(error)
         reply = transport.dump_error(error)
     if os.getpid() != pid:  # A fork that the task made has run off the end of it.
         return
@@ -89,32 +96,36 @@ def main(channel: Channel) -> None:
 
 
 def _apply(setup: Setup) -> None:
-    threads = math.ceil(setup.grant.cpus)
-    environment = setup.environment | dict.fromkeys(THREAD_VARIABLES, str(threads))
-    environment["CUDA_VISIBLE_DEVICES"] = ",".join(setup.grant.devices)
+    environment = setup.environment | {"CUDA_VISIBLE_DEVICES": ",".join(setup.grant.devices)}
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
     os.environ.update({k: v for k, v in environment.items() if os.environ.get(k) != v})
     sys.path[:] = setup.import_path
     sys.meta_path.append(StrayFinder(setup.strays))
     os.chdir(setup.directory)
-    scope.enter_worker(setup.declared, setup.task_run_id, setup.grant)
-    # If the kernel must kill something, let it be one attempt and not the flow.
-    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-        score.write("1000")
-    _adjust_loaded_libraries(threads)
-
-
-def _adjust_loaded_libraries(threads: int) -> None:
-    """The template loaded them with one thread, and one random seed for all of its workers."""
-    if threads > 1:
-        import threadpoolctl
-
-        threadpoolctl.threadpool_limits(threads)
+    enter_grant(setup.declared, setup.task_run_id, setup.grant, threads_now=1)
+    # The template has one random seed for all of its workers.
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
-        torch.set_num_threads(threads)
         torch.default_generator.seed()
+
+
+def enter_grant(
+    declared: Declaration, task_run_id: str | None, grant: Grant, threads_now: int
+) -> None:
+    """`threads_now` is how many the libraries that are loaded already would use."""
+    threads = math.ceil(grant.cpus)
+    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)))
+    scope.enter_worker(declared, task_run_id, grant)
+    # If the kernel must kill something, let it be one attempt and not the flow.
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
+    if threads != threads_now:
+        import threadpoolctl
+
+        threadpoolctl.threadpool_limits(threads)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(threads)
     if pyarrow := sys.modules.get("pyarrow"):
         pyarrow.set_cpu_count(threads)

@@ -151,7 +151,7 @@ class Conventions:
             )
             if first == second:
                 return first
-        except (ValueError, OverflowError):
+        except (ValueError, ArithmeticError):
             pass
         raise ValueError("is not a time; use epoch seconds, or a date like 2024-05-31T12:00:00Z")
 

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 
 from trident_flows.history.importers.cells import EMPTY, Conventions
 from trident_flows.history.importers.table import Layout
-from trident_flows.model.records import GPU_OOM_ERROR, NEAR_LIMIT, Status, has_control_characters
+from trident_flows.model.records import (
+    GPU_OOM_ERROR,
+    MAX_NAME_LENGTH,
+    NEAR_LIMIT,
+    Status,
+    has_control_characters,
+)
 
 
 class RowError(ValueError):
@@ -61,6 +67,8 @@ class Cells:
 def printable(text: str) -> str:
     if has_control_characters(text):
         raise ValueError("holds a control character")
+    if len(text) > MAX_NAME_LENGTH:
+        raise ValueError(f"is longer than {MAX_NAME_LENGTH} characters")
     return unicodedata.normalize("NFC", text)
 
 

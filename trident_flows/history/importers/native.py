@@ -1,5 +1,6 @@
 """Our own columns, read and written. docs/history.md describes them."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any, get_args, get_type_hints
@@ -9,11 +10,10 @@ from trident_flows.history.importers.dialect import (
     Dialect,
     Found,
     blame_gpu,
-    printable,
     requests,
 )
 from trident_flows.history.importers.table import Layout
-from trident_flows.model.records import Attempt, Status
+from trident_flows.model.records import Attempt, Status, has_control_characters
 
 # The columns whose fields have other names. The rest of an export's columns are named as fields.
 _RENAMED = {
@@ -39,6 +39,7 @@ _STATUSES = {str(status): status for status in Status if status is not Status.RU
 }
 # Text that starts so gets a leading ' in an export, lest a spreadsheet run it or a reader trim it.
 _RISKY = ("=", "+", "-", "@", "'", "#")
+_SUM = re.compile(r"total|sum|gesamt", re.IGNORECASE)
 
 
 def export_row(attempt: Attempt, code: str | None) -> dict[str, Any]:
@@ -54,17 +55,33 @@ def _written(value: Any) -> Any:
 
 
 def _read(rows: Iterator[Cells]) -> Iterator[Found]:
+    peaks = 0
     for cells in rows:
         if cells.text("attempt_id") and "origin" in cells.raw:
             yield Found(cells.index, _exported(cells), cells.raw.get("code", "").removeprefix("'"))
         else:
-            yield Found(cells.index, _plain(cells), cells.get("code", str) and cells.raw["code"])
+            found = _plain(cells)
+            # A spreadsheet's sums would pass for a huge job, far in the future.
+            if (
+                cells.index > 1
+                and found["peak_memory_bytes"] == peaks
+                and _SUM.search(found["task"])
+            ):
+                raise cells.error("this is the total of the rows above it; delete it")
+            peaks += found["peak_memory_bytes"] or 0
+            yield Found(cells.index, found, cells.get("code", str) and cells.raw["code"])
 
 
 def _status(text: str) -> Status:
     if text.lower() not in _STATUSES:
         raise ValueError("must be succeeded, failed, oom, killed or lost")
     return _STATUSES[text.lower()]
+
+
+def _stored(text: str) -> None:
+    """It has been in a store, so any length will do."""
+    if has_control_characters(text):
+        raise ValueError("holds a control character")
 
 
 def _plain(cells: Cells) -> dict[str, Any]:
@@ -112,7 +129,7 @@ def _exported(cells: Cells) -> dict[str, Any]:
     found = {}
     for name, column in _COLUMNS.items():
         if _TYPES[name] is str:  # Exactly as it was, though it spell `none`.
-            cells.get(column, printable)
+            cells.get(column, _stored)
             value = cells.raw.get(column, "").removeprefix("'") or None
         else:
             is_time = name in ("started", "ended")

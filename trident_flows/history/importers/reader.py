@@ -1,7 +1,7 @@
 """Reads a file of jobs, of whichever kind its content shows it to be."""
 
 import hashlib
-from collections import Counter
+import sqlite3
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import chain, islice
@@ -21,7 +21,7 @@ from trident_flows.model.records import Attempt, Source
 
 DIALECTS = (NATIVE, NEXTFLOW, SLURM)
 # How many rows are looked at to learn how the file writes numbers and dates.
-SAMPLE_ROWS = 5000
+SAMPLE_ROWS, SAMPLE_CHARACTERS = 5000, 2**26
 
 
 class Imported(NamedTuple):
@@ -35,7 +35,7 @@ class Imported(NamedTuple):
 def read_jobs(path: Path, redact: Callable[[str], Source]) -> Iterator[Imported]:
     """The same job always gets the same id, so importing it again adds nothing."""
     redact = lru_cache(maxsize=256)(redact)
-    repeats: Counter[bytes] = Counter()
+    repeats = _Repeats()
     try:
         for row, fields, code in _found(path):
             if fields is None:
@@ -48,16 +48,37 @@ def read_jobs(path: Path, redact: Callable[[str], Source]) -> Iterator[Imported]
             if "id" not in fields:
                 identity = [fields[n] for n in ("task", "started", "ended", "peak_memory_bytes")]
                 digest = hashlib.sha256(repr(identity).encode()).digest()[:12]
-                repeats[digest] += 1  # Two jobs may be alike in every figure.
-                fields["id"] = f"{digest.hex()}-{repeats[digest]}"
+                fields["id"] = f"{digest.hex()}-{repeats.count(digest)}"
             yield Imported(row, Attempt(**{"origin": "import", **fields}), source)
     except RowError as error:
         raise InputFileError(f"{path}, {error}") from None
+    except sqlite3.Error as error:
+        raise InputFileError(f"no room in the temporary folder to read {path}: {error}") from None
+    finally:
+        repeats.close()
+
+
+class _Repeats:
+    """Two jobs may be alike in every figure. They are counted on disk, to bound memory."""
+
+    def __init__(self) -> None:
+        self._scratch = sqlite3.connect("")
+        self._scratch.execute("PRAGMA cache_size = -16000")
+        self._scratch.execute("CREATE TABLE seen (job BLOB PRIMARY KEY, n INTEGER) WITHOUT ROWID")
+        self.close = self._scratch.close
+
+    def count(self, job: bytes) -> int:
+        add = "INSERT INTO seen VALUES (?, 1) ON CONFLICT (job) DO UPDATE SET n = n + 1 RETURNING n"
+        return int(self._scratch.execute(add, [job]).fetchall()[0][0])
 
 
 def _found(path: Path) -> Iterator[Found]:
     dialect, rows = _rows(path)
-    sample = list(islice(rows, SAMPLE_ROWS))
+    sample, room = [], SAMPLE_CHARACTERS
+    for row in islice(rows, SAMPLE_ROWS):
+        sample.append(row)
+        if (room := room - sum(map(len, row[1].values()))) < 0:
+            break
 
     def column(names: tuple[str, ...]) -> list[str]:
         return [cells[name].strip() for _, cells in sample for name in names if name in cells]

@@ -1,6 +1,7 @@
 """The output of Slurm's `sacct -P`. A job's steps hold its memory, so they are folded into it."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,8 @@ from trident_flows.history.importers.dialect import Cells, Dialect, Found, RowEr
 from trident_flows.history.importers.table import Layout
 from trident_flows.model.records import Status
 
+# A job's steps may stand this many jobs away from it, as in a file that has been sorted.
+OPEN_JOBS = 100_000
 _TIMES = ("Submit", "Start", "End")
 _CPUS = ("AllocCPUS", "NCPUS", "ReqCPUS")
 _NODES = ("NNodes", "AllocNodes", "ReqNodes")
@@ -37,7 +40,7 @@ class _Job:
 
 
 def _read(rows: Iterator[Cells]) -> Iterator[Found]:
-    jobs: list[_Job] = []
+    jobs: deque[tuple[str, _Job]] = deque()
     by_id: dict[str, _Job] = {}
     for cells in rows:
         name = cells.text("JobID") or cells.text("JobIDRaw")
@@ -48,19 +51,27 @@ def _read(rows: Iterator[Cells]) -> Iterator[Found]:
         job = by_id.get(number)
         if job is None or (job.found and not step):  # A requeued job keeps its id.
             job = by_id[number] = _Job(cells.line)
-            jobs.append(job)
+            jobs.append((number, job))
         if not step:
             job.found = Found(cells.index, _fields(cells, number))
         job.peak = _larger(job.peak, cells.get("MaxRSS", cells.conventions.binary_size))
         job.gpu_peak = _larger(job.gpu_peak, _resource(cells, "TRESUsageInMax", "gres/gpumem"))
         job.ran_out |= cells.get("State", _state) is Status.OOM
-    for job in jobs:
-        if job.found is None:
-            raise RowError(job.line, "this step has no line for its job")
-        if fields := job.found.fields:
-            fields |= {"peak_memory_bytes": job.peak, "peak_gpu_memory_bytes": job.gpu_peak or None}
-            fields["status"] = Status.OOM if job.ran_out else fields["status"]
-        yield job.found
+        if len(jobs) > OPEN_JOBS:
+            number, oldest = jobs.popleft()
+            if by_id[number] is oldest:
+                del by_id[number]
+            yield _folded(oldest)
+    yield from (_folded(job) for _, job in jobs)
+
+
+def _folded(job: _Job) -> Found:
+    if job.found is None:
+        raise RowError(job.line, f"this step has no line for its job within {OPEN_JOBS:,} jobs")
+    if fields := job.found.fields:
+        fields |= {"peak_memory_bytes": job.peak, "peak_gpu_memory_bytes": job.gpu_peak or None}
+        fields["status"] = Status.OOM if job.ran_out else fields["status"]
+    return job.found
 
 
 def _larger(first: int | None, second: int | None) -> int | None:

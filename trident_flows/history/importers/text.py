@@ -1,35 +1,45 @@
 """Opens a user's text file, whatever its compression and encoding."""
 
 import codecs
-import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
+from trident_flows.history.importers.bounded import open_bounded
 from trident_flows.model.errors import InputFileError
 
 MAX_LINE_CHARACTERS = 2**22
+# More in a row than a spreadsheet has.
+MAX_BLANK_LINES = 2**20
+_PIECE_CHARACTERS = 2**16
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """Lines with their endings. Any trouble is an `InputFileError` that names the file."""
+    """Lines with their endings. Any trouble is an `InputFileError` that names the file.
+
+    A JSON list is often all one line, so its lines may come in pieces.
+    """
     try:
-        with ExitStack() as stack:
-            stream: Any = stack.enter_context(open(path, "rb"))
-            if stream.peek(2)[:2] == b"\x1f\x8b":
-                stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
-            encoding = _encoding(path, stream.peek(512)[:512])
+        with open_bounded(path) as stream:
+            start = stream.peek(512)[:512]
+            encoding = _encoding(path, start)
             errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
+            is_list = re.match(r"\s*\[\s*\{", start.decode(encoding, "ignore"))
             text = io.TextIOWrapper(stream, encoding, errors, newline="")
-            number = 0
-            while line := text.readline(MAX_LINE_CHARACTERS):
+            number = filled = 0
+            while line := text.readline(_PIECE_CHARACTERS if is_list else MAX_LINE_CHARACTERS):
                 number += 1
                 if len(line) >= MAX_LINE_CHARACTERS:
                     limit = f"{MAX_LINE_CHARACTERS:,} characters"
                     raise InputFileError(f"{path}, line {number}: longer than {limit}")
+                if not line.isspace():
+                    filled = number
+                elif number - filled > MAX_BLANK_LINES:
+                    raise InputFileError(
+                        f"{path} has over {MAX_BLANK_LINES:,} blank lines in a row"
+                    )
                 yield line if line.isascii() else _mended(line)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise InputFileError(

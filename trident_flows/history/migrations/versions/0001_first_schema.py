@@ -50,9 +50,15 @@ def upgrade() -> None:
         sa.Column("shared_process", sa.Boolean, nullable=False),
         sa.Column("peak_method", sa.Text),
         sa.Column("error", sa.Text),
+        sa.Column("planned_memory_bytes", sa.BigInteger),
+        sa.Column("planned_cpus", sa.Double),
+        sa.Column("settings", sa.Text),
+        sa.Column("chunk_items", sa.BigInteger),
+        sa.Column("within_grant", sa.Boolean),
     )
     op.create_index("trident_attempts_task_ended", "trident_attempts", ["task", "ended"])
     op.create_index("trident_attempts_status", "trident_attempts", ["status"])
+    op.create_index("trident_attempts_task_run", "trident_attempts", ["task_run_id"])
     op.create_table(
         "trident_tasks",
         sa.Column("task", sa.Text, primary_key=True),
@@ -61,6 +67,7 @@ def upgrade() -> None:
         sa.Column("recent_runs", sa.JSON),
         sa.Column("digest", sa.JSON),
         sa.Column("last_ended", sa.Double),
+        sa.Column("pruned", sa.JSON),
     )
     op.create_table(
         "trident_alarms",
@@ -80,6 +87,24 @@ def upgrade() -> None:
         sa.Column("shape", sa.JSON, nullable=False),
     )
     op.create_index("trident_runs_pipeline_ended", "trident_runs", ["pipeline", "ended"])
+    op.create_table(
+        "trident_plans",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("pipeline", sa.Text, nullable=False),
+        sa.Column("run_id", sa.Text, nullable=False),
+        sa.Column("started", sa.Double, nullable=False),
+        sa.Column("ended", sa.Double, nullable=False),
+        sa.Column("stages", sa.JSON, nullable=False),
+        sa.Column("bottleneck", sa.Text),
+        sa.Column("notes", sa.JSON, nullable=False),
+    )
+    op.create_index("trident_plans_run", "trident_plans", ["run_id"])
+    op.create_table(
+        "trident_choices",
+        sa.Column("task", sa.Text, primary_key=True),
+        sa.Column("pinned_bytes", sa.BigInteger),
+        sa.Column("accepted_until", sa.Double),
+    )
     op.create_table(
         "trident_sources",
         sa.Column("fingerprint", sa.Text, primary_key=True),

@@ -1,16 +1,21 @@
-"""Messages between a flow's process and one of its workers."""
+"""Messages between a process and a worker or helper that it started."""
 
 import pickle
+import select
 import socket
 import struct
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 # A pickle, then the large buffers that it refers to. They are sent without being copied.
 Payload = Sequence[bytes | bytearray | memoryview]
 
 _LENGTH = struct.Struct("!Q")
+
+
+class Sender(Protocol):
+    def send(self, kind: str, body: Any = None, payload: Payload = ()) -> None: ...
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -39,6 +44,15 @@ class Channel:
 
     def fileno(self) -> int:
         return self._socket.fileno()
+
+    def set_timeout(self, seconds: float) -> None:
+        """A read or write that stalls for longer raises `TimeoutError`, and spoils the channel."""
+        self._socket.settimeout(seconds)
+
+    def is_readable(self, within_s: float) -> bool:
+        poll = select.poll()  # select() fails in a process that has a thousand files open.
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(within_s * 1000))
 
     def send(self, kind: str, body: Any = None, payload: Payload = ()) -> None:
         header = pickle.dumps((kind, body, [len(part) for part in payload]))

@@ -1,0 +1,8 @@
+"""Runs first in every interpreter that a test starts.
+
+There are thousands, and most do little but import. Collecting garbage less often saves a tenth.
+"""
+
+import gc
+
+gc.set_threshold(20_000)

@@ -1,0 +1,1 @@
+"""How fast work can go, as a function of its input, settings and parallelism."""

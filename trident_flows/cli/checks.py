@@ -1,0 +1,78 @@
+"""The commands that pass or fail: check and doctor."""
+
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from trident_flows.advisor import findings
+from trident_flows.advisor.advisor import Advisor, Summary, UnknownTaskError
+from trident_flows.cli.modules import tasks_in
+from trident_flows.cli.output import Column, Format, print_rows, say
+from trident_flows.doctor import machine, orchestrators, storage
+from trident_flows.doctor.verdict import FAILED, OK, SKIPPED, WARNING, Verdict
+from trident_flows.history.location import locate
+from trident_flows.model.errors import SettingError
+
+_COLUMNS = [Column("Task", "task"), Column("Problem", "problem"), Column("Fix", "fix")]
+_STYLES = {OK: "green", WARNING: "yellow", FAILED: "red", SKIPPED: "dim"}
+
+
+def chosen(advisor: Advisor, names: list[str], code: list[str], risk: float) -> Iterator[Summary]:
+    """As the code declares them, where it is given. Else as they last ran."""
+    declared = {spec.declared.task: spec.declared for each in code for spec in tasks_in(each)}
+    known = advisor.store.task_names()
+    for name in sorted(declared.keys() - known):
+        print(f"trident: {name} has no history, and is not checked", file=sys.stderr)
+    if not (names := names or [name for name in known if not code or name in declared]):
+        # With the wrong store, a check would otherwise pass for ever.
+        raise UnknownTaskError(f"there is nothing to check in {advisor.store.location}")
+    advisor.check_drift(names)
+    for name in names:
+        summary = advisor.summary(name, risk=risk, others_to_check=())
+        yield replace(summary, declared=declared.get(name, summary.declared))
+
+
+def check(
+    advisor: Advisor, summaries: Iterator[Summary], days: float | None, accept: bool, form: Format
+) -> bool:
+    """Whether anything was found."""
+    since, found, count = 0.0 if days is None else time.time() - 86400 * days, [], 0
+    for summary in summaries:
+        count += 1
+        for finding in findings.find(summary, since):
+            if accept and finding.kind == findings.DRIFT:
+                advisor.store.choices.accept_drift(
+                    summary.task, summary.evidence.alarms[-1].detected
+                )
+                print(f"trident: accepted, of {finding.task}: {finding.problem}", file=sys.stderr)
+            else:
+                found.append(finding._asdict())
+    print_rows(found, findings.Finding._fields, _COLUMNS, form, f"All {count} task(s) pass.")
+    return bool(found)
+
+
+def doctor(db: str | None, form: Format) -> bool:
+    """Whether any check has failed."""
+    verdicts = []
+    for verdict in _verdicts(db):
+        verdicts.append(verdict._asdict())
+        if form is Format.TABLE:
+            say(f"{verdict.status:<9}{verdict.check:<9} {verdict.detail}", _STYLES[verdict.status])
+            if verdict.fix:
+                say(f"{'':<19}{verdict.fix}")
+    if form is not Format.TABLE:
+        print_rows(verdicts, Verdict._fields, [], form)
+    return any(verdict["status"] == FAILED for verdict in verdicts)
+
+
+def _verdicts(db: str | None) -> Iterator[Verdict]:
+    yield from storage.check_settings()
+    try:
+        yield from storage.check_store(locate(db))
+    except SettingError as error:
+        yield Verdict("store", FAILED, str(error), "Correct the setting.")
+    yield from machine.check_solver()
+    yield from machine.check_cgroup()
+    yield from machine.check_gpu()
+    yield from orchestrators.check_orchestrators()

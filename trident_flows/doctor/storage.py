@@ -1,0 +1,125 @@
+"""The settings, the store and its spool."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+
+from trident_flows import settings
+from trident_flows.advisor.patience import unless_stalled
+from trident_flows.doctor.verdict import FAILED, OK, SKIPPED, WARNING, Verdict
+from trident_flows.history import clocks, spool
+from trident_flows.history.health import Health
+from trident_flows.history.location import Location
+from trident_flows.history.schema import HEAD
+from trident_flows.history.store import Store
+from trident_flows.model.errors import SettingError, StoreError
+from trident_flows.model.units import MIB, format_memory
+
+LOW_BYTES = 100 * MIB
+# By words in the error.
+_FIXES = {
+    "damaged": "Do as the message says. New records wait in the spool meanwhile.",
+    "newer than": "Install the version of trident-flows that wrote the store, or a later one.",
+    "extra": 'Run: pip install "trident-flows[postgres]"',
+    "authentication": "Correct the user or password in the store's URL; write @ as %40.",
+    "does not exist": "Create the database and its user, or correct the store's URL.",
+    "permission denied": "Give this user the right to create and write the store's tables or file.",
+    "locked": "End the process that holds the file, or use PostgreSQL.",
+    "full": "Make room on the store's disk; `trident prune` frees it for reuse.",
+}
+
+
+def check_settings() -> Iterator[Verdict]:
+    try:
+        settings.check_settings()
+        settings.resolve_price(), settings.resolve_currency(), settings.resolve_retention()
+    except SettingError as error:
+        yield Verdict("settings", FAILED, str(error), "Correct it, or remove it.")
+        return
+    places = [found.place for key in settings.KEYS if (found := settings.lookup(key)).place]
+    yield Verdict("settings", OK, f"set by {', '.join(places)}" if places else "all are defaults")
+    if unknown := settings.unknown_variables():
+        fix = f"If they are meant for Trident, its settings are {', '.join(settings.KEYS)}."
+        yield Verdict("settings", WARNING, f"{', '.join(unknown)} mean nothing here", fix)
+
+
+def check_store(location: Location) -> Iterator[Verdict]:
+    is_new = location.is_file and not os.path.exists(location.address)
+    if is_new and not spool.has_backlog(location):
+        if _can_write(os.path.dirname(location.address)):
+            yield Verdict("store", OK, f"{location} will be made at first use")
+        else:
+            fix = "Set TRIDENT_DB to a path that this user can write, or to a PostgreSQL URL."
+            yield Verdict("store", FAILED, f"{location} cannot be made", fix)
+        yield Verdict("schema", SKIPPED, "there is no store yet")
+    else:
+        yield from _check_contents(location)
+    if location.is_file and "KUBERNETES_SERVICE_HOST" in os.environ:
+        fix = "Unless it is on a persistent volume, set TRIDENT_DB to a PostgreSQL URL."
+        yield Verdict("store", WARNING, "a file in a pod dies with the pod", fix)
+    yield from _check_spool(location)
+
+
+def _check_contents(location: Location) -> Iterator[Verdict]:
+    def look() -> tuple[Health, int]:
+        with Store(location) as store:
+            if (health := store.examine()).missing:
+                return health, 0
+            store.drain()
+            return health, len(store.task_names())
+
+    try:
+        health, count = unless_stalled(location, look)
+    except StoreError as error:
+        fix = "Check that the server is up and can be reached, or correct TRIDENT_DB."
+        fix = "Let this user write the file and its folder." if location.is_file else fix
+        cause = str(error).replace(str(location), "").lower()
+        fix = next((text for word, text in _FIXES.items() if word in cause), fix)
+        is_schema = "newer than" in cause
+        yield Verdict("schema" if is_schema else "store", FAILED, str(error), fix)
+        yield Verdict("store" if is_schema else "schema", SKIPPED, "it could not be opened")
+        return
+    yield Verdict("store", OK, f"{location} holds {count} task(s)")
+    if health.missing:
+        fix = "Restore the store from a backup, or point TRIDENT_DB at a new one."
+        yield Verdict("schema", FAILED, f"it lacks {', '.join(health.missing)}", fix)
+    else:
+        yield Verdict("schema", OK, f"revision {HEAD}")
+    if abs(health.skew_s) > clocks.TOLERANCE_S:
+        detail = f"this machine's differs from the store's by {health.skew_s:+,.0f} s"
+        yield Verdict("clock", WARNING, detail, "Synchronise both, as with NTP.")
+
+
+def _check_spool(location: Location) -> Iterator[Verdict]:
+    folders = location.spool_folders()
+    folder = next(filter(_can_write, folders), None)
+    if folder is None:
+        fix = "Set XDG_DATA_HOME or TMPDIR to a folder that can be written and has room."
+        yield Verdict("spool", FAILED, "no folder can be written, so nothing is recorded", fix)
+        return
+    free = shutil.disk_usage(_nearest(folder)).free
+    if waiting := sum(spool.backlog(location)):
+        fix = "If that lasts, mend the store; the records are then delivered."
+        yield Verdict("spool", WARNING, f"{format_memory(waiting)} of records wait", fix)
+    elif free < LOW_BYTES:
+        detail = f"{folder} has {format_memory(free)} left"
+        yield Verdict("spool", WARNING, detail, "Make room on that disk.")
+    else:
+        yield Verdict("spool", OK, f"{folder} has nothing waiting")
+    for path in filter(os.path.exists, (os.path.join(each, spool.REJECTED) for each in folders)):
+        fix = "They were torn by a crash or a full disk. Look at the file, then delete it."
+        yield Verdict("spool", WARNING, f"{path} holds lines that could not be read", fix)
+
+
+def _nearest(path: str) -> str:
+    while not os.path.exists(path) and path != os.path.dirname(path):
+        path = os.path.dirname(path)
+    return path
+
+
+def _can_write(folder: str) -> bool:
+    with suppress(OSError), tempfile.TemporaryFile(dir=_nearest(folder), buffering=0) as file:
+        return bool(file.write(b"x"))
+    return False

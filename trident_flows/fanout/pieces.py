@@ -1,0 +1,75 @@
+"""Items, the parts that they are split into, and the merging of the parts' results."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trident_flows.fanout.options import Options
+from trident_flows.model.errors import SettingError
+
+# Which part of its parent, and of how many, at each level. An item itself has none.
+Path = tuple[tuple[int, int], ...]
+# A `split` that never gives a single part would otherwise go on for ever.
+DEEPEST = 20
+
+
+@dataclass(slots=True)
+class Piece:
+    index: int
+    value: Any
+    path: Path = ()
+    failures: int = 0
+    ooms: int = 0
+    may_split: bool = True
+
+
+def parts_of(piece: Piece, options: Options) -> list[Piece]:
+    """Empty if it cannot be split. An error of the user's `split` is raised."""
+    if options.split is None or not piece.may_split or len(piece.path) >= DEEPEST:
+        return []
+    piece.may_split, parts = False, options.split(piece.value)
+    if isinstance(parts, str | bytes | Mapping) or not hasattr(parts, "__iter__"):
+        raise SettingError(f"split must give a list of parts, not a {type(parts).__name__}")
+    values = list(parts)
+    return [
+        Piece(piece.index, value, (*piece.path, (number, len(values))), piece.failures)
+        for number, value in enumerate(values if len(values) > 1 else ())
+    ]
+
+
+def part_at(item: Any, path: Path, options: Options) -> Any:
+    """The same part again, in another process."""
+    for number, count in path:
+        parts = parts_of(Piece(0, item), options)
+        if len(parts) != count:
+            raise SettingError(f"split gave {count} parts before, and now {len(parts) or 1}")
+        item = parts[number].value
+    return item
+
+
+class Merger:
+    """Takes the results of parts in any order, and merges each level as it is complete."""
+
+    def __init__(self, merge: Callable[[list[Any]], Any] | None) -> None:
+        self._merge = merge
+        self._waiting: dict[tuple[int, Path], dict[int, Any]] = {}
+
+    def add(self, index: int, path: Path, result: Any) -> tuple[bool, Any]:
+        """Whether the item is now whole, and if so its result."""
+        while path:
+            (number, count), path = path[-1], path[:-1]
+            siblings = self._waiting.setdefault((index, path), {})
+            siblings[number] = result
+            if len(siblings) < count:
+                return False, None
+            assert self._merge is not None
+            del self._waiting[index, path]
+            result = self._merge([siblings[n] for n in range(count)])
+        return True, result
+
+
+def describe(index: int, item: Any) -> str:
+    brief = reprlib.Repr()
+    brief.maxstring = brief.maxother = 120
+    return f"item {index} ({' '.join(brief.repr(item).split())})"

@@ -1,0 +1,44 @@
+"""What earlier runs say of a task's items, and of the overhead of its task runs."""
+
+import time
+import uuid
+from dataclasses import dataclass, field
+
+from trident_flows.advisor.patience import unless_stalled
+from trident_flows.advisor.recorder import recorder_for
+from trident_flows.history.location import Location
+from trident_flows.model.errors import warn_once
+from trident_flows.model.records import FAN_OUT_PREFIX, Attempt, Run, Status
+
+ATTEMPTS = 200
+
+
+@dataclass
+class Past:
+    attempts: list[Attempt] = field(default_factory=list)
+    overhead_s: float | None = None
+
+
+def recall(store: Location, task: str, fingerprint: str | None) -> Past:
+    """Nothing, with a warning, if the store is out of reach."""
+
+    def read() -> Past:
+        from trident_flows.history.store import Store
+
+        with Store(store) as opened:
+            opened.drain()
+            attempts = opened.finished(task, last=ATTEMPTS, statuses=[Status.SUCCEEDED])
+            runs = opened.runs(FAN_OUT_PREFIX + task, 1)
+        alike = [each for each in attempts if each.fingerprint in (fingerprint, None)]
+        return Past(alike, runs[0].shape[0]["overhead_s"] if runs else None)
+
+    try:
+        return unless_stalled(store, read)
+    except Exception as error:
+        warn_once("fan-out-history", f"{task} is balanced without its history: {error}")
+        return Past()
+
+
+def keep_overhead(store: Location, task: str, seconds: float) -> None:
+    now, shape = time.time(), [{"overhead_s": seconds}]
+    recorder_for(store).record(Run(uuid.uuid4().hex, FAN_OUT_PREFIX + task, now, now, shape))

@@ -1,0 +1,223 @@
+"""In a Ray worker: chooses the settings for the rows at hand, and measures what they gave."""
+
+import itertools
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from trident_flows.drift.regimes import RADIUS, distance
+from trident_flows.model.errors import warn_once
+from trident_flows.model.units import MIB
+from trident_flows.ray_data import blocks as table
+from trident_flows.ray_data import machine
+from trident_flows.ray_data.blocks import Block
+from trident_flows.ray_data.feeler import Feeler
+from trident_flows.ray_data.options import BATCH_SIZE, Features
+from trident_flows.ray_data.wariness import Wariness
+from trident_flows.steering.records import Policy, Segment
+from trident_flows.tuning.space import Settings, Space
+
+# Small blocks are joined, to fill a batch, up to this size.
+JOINED_BYTES = 64 * MIB
+
+# Blocks, and a batch size or `None` for the declared one, to batches.
+MakeBatches = Callable[[Iterable[Block], int | None], Iterable[Any]]
+
+
+@dataclass
+class Focus:
+    """The one step of an operator that is tuned, or whose input has the user's `features`."""
+
+    index: int
+    space: Space = field(default_factory=Space)
+    features: Features | None = None
+    # The very dictionaries that Ray passes to the user's code.
+    call_arguments: dict[str, Any] = field(default_factory=dict)
+    constructor_arguments: dict[str, Any] = field(default_factory=dict)
+
+    def built(self) -> Settings:
+        names = self.space.lowest.keys() - self.call_arguments.keys() - {BATCH_SIZE}
+        return {name: self.constructor_arguments[name] for name in sorted(names)}
+
+
+@dataclass
+class Habits:
+    """What one worker keeps of an operator from task to task."""
+
+    wariness: Wariness
+    # The settings and regime of the last batch.
+    last: tuple[Settings, tuple[float, ...]] | None = None
+    feeler: Feeler = field(default_factory=Feeler)
+
+
+class Batcher:
+    """For one attempt at a task. Without a policy it only looks at the input."""
+
+    def __init__(
+        self,
+        focus: Focus,
+        habits: Habits,
+        policy: Policy | None,
+        may_try: bool,
+        ceiling: Settings,
+        busy_s: Callable[[], float],
+        announce: Callable[["Batcher"], None],
+    ) -> None:
+        self._focus, self._policy, self._may_try, self._ceiling = focus, policy, may_try, ceiling
+        self._habits, self._busy_s, self._announce = habits, busy_s, announce
+        self.features: tuple[float, ...] | None = None
+        self.settings: Settings = {}
+        self.segments: list[Segment] = []
+        self.peaks = (0, 0)
+
+    def batches(self, blocks: Iterable[Block], make: MakeBatches) -> Iterator[Any]:
+        if self._policy and BATCH_SIZE in self._focus.space.lowest:
+            for block in self._filled(blocks):
+                yield from self._rebatched(block, make)
+            return
+        blocks = iter(blocks)
+        if (first := next(blocks, None)) is None:
+            return
+        sizes = self._look_at(first)
+        counted: list[int] = []
+
+        def counting() -> Iterator[Block]:
+            for block in itertools.chain([first], blocks):
+                counted.append(table.rows_of(block))
+                yield block
+
+        batches = make(counting(), None)
+        if self._policy and self._focus.space.knobs:
+            settings, _ = self._choose(sizes.max(initial=0))
+            batches = self._measured(batches, settings, counted, sizes.max(initial=0))
+        yield from batches
+
+    def _filled(self, blocks: Iterable[Block]) -> Iterator[Block]:
+        most = next(knob.high for knob in self._focus.space.knobs if knob.name == BATCH_SIZE)
+        held: list[Block] = []
+        rows = size = 0
+        for block in blocks:
+            if count := table.rows_of(block):
+                held, rows, size = [*held, block], rows + count, size + table.bytes_of(block)
+            if rows >= most or size >= JOINED_BYTES:
+                yield table.joined(held)
+                held, rows, size = [], 0, 0
+        if held:
+            yield table.joined(held)
+
+    def _look_at(self, block: Block) -> np.ndarray:
+        """The logarithm of each row's size."""
+        if (function := self._focus.features) and table.rows_of(block):
+            try:
+                sizes = np.asarray(function(table.as_numpy(block)), dtype=float).ravel()
+                if not (0 < len(sizes) <= 8 and np.isfinite(sizes).all() and (sizes >= 0).all()):
+                    raise ValueError(f"it gave {sizes[:9]}, not 1 to 8 numbers from zero up")
+                self.features = tuple(map(math.log1p, sizes))
+                return np.full(table.rows_of(block), self.features[0])
+            except Exception as error:
+                warn_once(
+                    "features", f"`features` failed, so the bytes of rows are used: {error!r}"
+                )
+        sizes = table.row_bytes(block)
+        self.features = table.features_of(sizes)
+        return np.asarray(np.log1p(sizes))
+
+    def _choose(self, size: float) -> tuple[Settings, bool]:
+        """The settings, and whether they are known to fit."""
+        assert self._policy is not None and self.features is not None
+        focus, features = self._focus, self.features
+        choice = min(self._policy.choices, key=lambda c: distance(c.centre, features), default=None)
+        if choice is None or distance(choice.centre, features) > RADIUS:
+            settings, is_safe = focus.space.lowest, False
+            for knob in focus.space.knobs:
+                if knob.name == BATCH_SIZE:
+                    settings[BATCH_SIZE] = knob.high
+        elif self._may_try and choice.trial and size <= choice.trial_safe_size:
+            settings, is_safe = choice.trial, True
+        else:
+            settings, is_safe = choice.settings, size <= choice.safe_size
+        ceilings = [self._ceiling, *self._habits.wariness.ceilings(focus.space, features)]
+        capped = {
+            name: min(n, *(each.get(name, n) for each in ceilings)) for name, n in settings.items()
+        }
+        return capped | focus.built(), is_safe
+
+    def _rebatched(self, block: Block, make: MakeBatches) -> Iterator[Any]:
+        sizes = self._look_at(block)
+        settings, is_safe = self._choose(sizes.max())
+        if is_safe:
+            batches = make([block], int(settings[BATCH_SIZE]))
+            yield from self._measured(batches, settings, [len(sizes)], sizes.max())
+            return
+        feeler, low, done = self._habits.feeler, int(self._focus.space.lowest[BATCH_SIZE]), 0
+        if self._ceiling:  # What was felt led to an OOM.
+            feeler.forget()
+        machine.give_back()
+        idle = machine.held()
+        while done < len(sizes):
+            most, room = int(settings[BATCH_SIZE]), self._room(idle)
+            count = feeler.batch_size(self.features or (), sizes[done:], low, most, room)
+            rows, is_first = min(count, len(sizes) - done), self._habits.last is None
+            batches = make([table.cut(block, done, done + rows)], count)
+            size = sizes[done : done + rows].max()
+            segment = yield from self._measured(
+                batches, settings | {BATCH_SIZE: count}, [rows], size
+            )
+            if is_first:  # What the user's code set up for it stays, and is not the batch's.
+                machine.give_back()
+                idle = machine.held()
+            feeler.note(segment, idle)
+            done += rows
+
+    def _room(self, idle: tuple[int, int]) -> tuple[float, float]:
+        assert self._policy is not None
+        memory, on_gpu = (limit - n for limit, n in zip(self._policy.limits, idle, strict=True))
+        if memory == math.inf:  # Other replicas may be feeling their way too.
+            memory = machine.free_bytes() / 2
+        if on_gpu == math.inf and machine.gpu_bytes():
+            on_gpu = (machine.gpu_bytes() - idle[1]) / 2
+        return memory, on_gpu
+
+    def _measured(
+        self, batches: Iterable[Any], settings: Settings, rows: list[int], size: float
+    ) -> Generator[Any, None, Segment]:
+        focus, worker, features = self._focus, machine.worker(), self.features or ()
+        last, self._habits.last = self._habits.last, (settings, features)
+        if last and (
+            focus.space.growth(settings, last[0]) > 1 or distance(last[1], features) > RADIUS
+        ):
+            machine.give_back()
+        focus.call_arguments |= {
+            name: value
+            for name, value in settings.items()
+            if name in focus.call_arguments and name != BATCH_SIZE
+        }
+        if settings != self.settings:
+            self.settings = settings
+            self._announce(self)
+        self._note_peaks()
+        worker.reset_peaks()
+        began = self._busy_s()
+        yield from batches
+        # A process's first batch also pays for what the user's code sets up lazily.
+        seconds = None if last is None else self._busy_s() - began
+        segment = Segment(features, settings, sum(rows), seconds, self._note_peaks(), float(size))
+        self._add(segment)
+        return segment
+
+    def _note_peaks(self) -> tuple[int, int]:
+        peaks = machine.worker().peaks()
+        self.peaks = max(self.peaks[0], peaks[0]), max(self.peaks[1], peaks[1])
+        return peaks
+
+    def _add(self, new: Segment) -> None:
+        old = self.segments[-1] if self.segments else None
+        if old and old[:2] == new[:2] and old.seconds is not None and new.seconds is not None:
+            peaks = max(old.peaks[0], new.peaks[0]), max(old.peaks[1], new.peaks[1])
+            totals = old.rows + new.rows, old.seconds + new.seconds, peaks, max(old.size, new.size)
+            self.segments[-1] = Segment(old.features, old.settings, *totals)
+        elif new.rows:
+            self.segments.append(new)

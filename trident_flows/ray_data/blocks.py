@@ -1,0 +1,95 @@
+"""Sizes of the rows of Ray's blocks, and joining and cutting them."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from ray.data.block import BlockAccessor
+
+Block = Any
+
+
+def rows_of(block: Block) -> int:
+    return int(BlockAccessor.for_block(block).num_rows())
+
+
+def bytes_of(block: Block) -> int:
+    return int(BlockAccessor.for_block(block).size_bytes())
+
+
+def cut(block: Block, start: int, end: int) -> Block:
+    return BlockAccessor.for_block(block).slice(start, end, copy=False)
+
+
+def joined(blocks: Sequence[Block]) -> Block:
+    if len(blocks) == 1:
+        return blocks[0]
+    if len({type(block) for block in blocks}) > 1:
+        blocks = [BlockAccessor.for_block(block).to_arrow() for block in blocks]
+    builder = BlockAccessor.for_block(blocks[0]).builder()
+    for block in blocks:
+        builder.add_block(block)
+    return builder.build()
+
+
+def as_numpy(block: Block) -> Any:
+    return BlockAccessor.for_block(block).to_batch_format("numpy")
+
+
+def row_bytes(block: Block) -> np.ndarray:
+    sizes = np.zeros(rows_of(block))
+    if not len(sizes):
+        return sizes
+    if isinstance(block, pa.Table):
+        for column in block.columns:
+            sizes += _arrow_bytes(column)
+        return sizes
+    for _, column in block.items():
+        is_fixed = column.dtype.kind in "biufcmM"
+        sizes += 8 if is_fixed else np.array([_object_bytes(each) for each in column])
+    return sizes
+
+
+def _arrow_bytes(column: Any) -> Any:
+    kind = column.type
+    if isinstance(kind, pa.ExtensionType):  # Tensors of any shape are lists underneath.
+        storage = pa.chunked_array([chunk.storage for chunk in column.chunks], kind.storage_type)
+        return _arrow_bytes(storage)
+    if pa.types.is_struct(kind):
+        return sum(_arrow_bytes(field) for field in column.flatten())
+    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        return pc.binary_length(column).fill_null(0).to_numpy()
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+        return lengths * (column.nbytes / max(1, lengths.sum()))
+    return column.nbytes / len(column)
+
+
+def _object_bytes(value: Any) -> int:
+    return len(value) if isinstance(value, str | bytes | list) else getattr(value, "nbytes", 8)
+
+
+def features_of(sizes: np.ndarray) -> tuple[float, float]:
+    """Memory follows the largest row, and time the mean."""
+    return (math.log1p(sizes.max()), math.log1p(sizes.mean())) if len(sizes) else (0.0, 0.0)
+
+
+def recut(blocks: Iterable[Block], counts: Sequence[int]) -> Iterator[Block]:
+    """The same rows, the first of them in blocks of `counts` rows."""
+    wanted, held = list(counts), []
+    for block in blocks:
+        if not wanted:
+            yield block
+            continue
+        held.append(block)
+        while wanted and sum(map(rows_of, held)) >= wanted[0]:
+            whole, count = joined(held), wanted.pop(0)
+            yield cut(whole, 0, count)
+            held = [cut(whole, count, rows_of(whole))]
+        if not wanted and rows_of(held[0]):
+            yield held.pop()
+    if wanted and held:
+        yield joined(held)

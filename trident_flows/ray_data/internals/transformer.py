@@ -1,0 +1,77 @@
+"""Wraps the work of one operator, so that each task of it runs under a probe."""
+
+import copy
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.data import DataContext
+from ray.data._internal.execution.operators.map_transformer import MapTransformer
+from ray.data.block import CustomOpStats
+
+from trident_flows.model.errors import warn_once
+from trident_flows.ray_data.batching import Batcher, Focus
+from trident_flows.ray_data.probe import Probe
+from trident_flows.steering.records import Report
+from trident_flows.tuning.space import Settings
+
+TICKET = "trident_ticket"
+
+
+@dataclass(frozen=True)
+class Reported(CustomOpStats):  # type: ignore[misc]
+    report: Report
+
+
+class Probed(MapTransformer):  # type: ignore[misc]
+    def __init__(self, plain: Any, focus: Focus | None, device: str, built: Settings) -> None:
+        self.__dict__.update(vars(plain))
+        self.focus, self.device, self.built = focus, device, built
+
+    def init(self) -> None:
+        if self.focus and self.built:
+            # It may have died of its settings, and Ray would rebuild it with them for ever.
+            is_reborn = ray.get_runtime_context().was_current_actor_reconstructed
+            lowest = {name: self.focus.space.lowest[name] for name in self.built}
+            self.focus.constructor_arguments |= lowest if is_reborn else self.built
+        super().init()
+
+    def apply_transform(self, blocks: Iterable[Any], ctx: Any, report: Any, *, clock: Any) -> Any:
+        inputs = list(blocks)
+
+        def transform(batcher: Batcher | None) -> Any:
+            plain = copy.copy(self)
+            if batcher and self.focus:
+                plain._transform_fns = list(self._transform_fns)
+                step = self._transform_fns[self.focus.index]
+                plain._transform_fns[self.focus.index] = _batched_by(batcher, step)
+            return MapTransformer.apply_transform(plain, iter(inputs), ctx, report, clock=clock)
+
+        if (ticket := ctx.kwargs.get(TICKET)) is None:
+            return transform(None)
+        try:
+            probe = Probe(ticket, ctx.task_idx, self.device, self.focus)
+        except Exception as error:
+            warn_once("ray-probe", f"{ctx.op_name} runs as written, and is not measured: {error!r}")
+            return transform(None)
+        report(Reported(probe.report))
+        block_bytes = (
+            ctx.target_max_block_size_override or DataContext.get_current().target_max_block_size
+        )
+        return probe.run(inputs, transform, block_bytes or math.inf)
+
+
+def _batched_by(batcher: Batcher, step: Any) -> Any:
+    def make(blocks: Iterable[Any], size: int | None) -> Any:
+        sized = copy.copy(step)
+        sized._batch_size = size or step._batch_size
+        return sized._batches(blocks)
+
+    def batches(blocks: Iterable[Any]) -> Iterator[Any]:
+        return batcher.batches(blocks, make)
+
+    steered = copy.copy(step)
+    steered._batches = batches
+    return steered

@@ -1,0 +1,230 @@
+"""In a Ray worker: measures one task, and sees to it that a retry does not die the same way.
+
+Ray retries a task whose worker was killed, with the same arguments and without a word. So a task
+leaves a note in Ray's key-value store while it runs, and a retry finds it there.
+"""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import ray
+
+from trident_flows.model.errors import warn_once
+from trident_flows.ray_data import blocks as table
+from trident_flows.ray_data import machine
+from trident_flows.ray_data.batching import Batcher, Focus, Habits
+from trident_flows.ray_data.blocks import Block
+from trident_flows.ray_data.internals import cluster
+from trident_flows.ray_data.wariness import Wariness
+from trident_flows.steering.records import Death, Policy, Report, label
+from trident_flows.tuning.space import Settings
+
+# Output this large may be cut into several blocks.
+SEVERAL_BLOCKS = 0.5
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "resource_exhausted")
+
+# By run and operator. Ray unpickles the rest anew for each task that has no actor.
+_habits: dict[str, Habits] = {}
+
+
+class Ticket(NamedTuple):
+    """What the driver sends with a task."""
+
+    # Of the run and the operator.
+    prefix: str
+    parallelism: int
+    # `None` if the stage is to run as declared.
+    policies: Mapping[str, Policy] | None
+    may_try: bool
+    declared_bytes: int = 0
+
+
+@dataclass
+class Note:
+    node: str
+    oom_kills: int
+    is_running: bool = True
+    was_short: bool = False
+    memory_bytes: int = 0
+    features: tuple[float, ...] = ()
+    settings: Settings = field(default_factory=dict)
+    deaths: list[Death] = field(default_factory=list)
+    # The rows of each block that was sent. Ray goes by a block's number to tell what a retry
+    # repeats, so a retry with other batches must cut its output at the same rows.
+    cuts: list[int] = field(default_factory=list)
+
+
+class Probe:
+    def __init__(self, ticket: Ticket, number: int, device: str, focus: Focus | None) -> None:
+        self._ticket, self._focus, self._worker = ticket, focus, machine.worker()
+        self._key = f"{ticket.prefix}{number}"
+        self._writing = threading.Lock()
+        context = ray.get_runtime_context()
+        self.report = Report(
+            number=number,
+            node=context.get_node_id(),
+            worker=str(os.getpid()),
+            replica=context.get_actor_id() or "",
+            device=device,
+            built=focus.built() if focus else {},
+            parallelism=ticket.parallelism,
+            idle_s=self._worker.idle_s() if ticket.prefix in _habits else None,
+            idle_bytes=machine.held(),
+            free_bytes=machine.free_bytes(),
+            neighbours=self._worker.neighbours(),
+        )
+        new = Habits(Wariness(f"{ticket.prefix}ooms"))
+        self._habits = _habits.setdefault(ticket.prefix, new)
+        self._policy = None
+        if focus and focus.space.knobs and ticket.policies is not None:
+            self._policy = ticket.policies.get(label(device, self.report.built), Policy())
+        if self._policy and self._habits is new:
+            new.wariness.inherit()
+        self._note = Note(self.report.node, machine.oom_kills())
+        self._batcher: Batcher | None = None
+        self._working_since: tuple[float, float] | None = None
+        self._wall_s = 0.0
+
+    def run(
+        self,
+        blocks: list[Block],
+        transform: Callable[[Batcher | None], Iterable[Block]],
+        block_bytes: float,
+    ) -> Iterator[Block]:
+        """`transform` makes the task's output, from its start, each time that it is called."""
+        report, note = self.report, self._note
+        report.rows = report.blocks = len(blocks)
+        with suppress(Exception):  # What a read is given is no table, and counts as one row.
+            report.rows = sum(map(table.rows_of, blocks))
+            if self._focus is None and blocks:
+                report.features = table.features_of(
+                    np.concatenate(list(map(table.row_bytes, blocks)))
+                )
+        self._claim()
+        self._worker.watch(self._look_out)
+        self._worker.reset_peaks()
+        sent = 0
+        try:
+            while True:
+                try:
+                    for number, block in enumerate(self._attempt(transform)):
+                        if number >= sent:
+                            sent = self._sending(block, number)
+                            yield block
+                    return
+                except Exception as error:
+                    if not self._may_shrink(error):
+                        raise
+                machine.give_back()
+        finally:
+            self._worker.unwatch(self._look_out)
+            note.is_running = False
+            is_cut = len(note.cuts) > 1 or report.bytes_out > SEVERAL_BLOCKS * block_bytes
+            # Ray may run even a finished task again, to make up for a lost node.
+            self._write(delete=not (self._policy and (is_cut or note.deaths)))
+
+    def _attempt(self, transform: Callable[[Batcher | None], Iterable[Block]]) -> Iterator[Block]:
+        if focus := self._focus:
+            died = [each for each in self._note.deaths if focus.space.holds(each.settings)]
+            ceiling = focus.space.halved(died[-1].settings) if died else {}
+            if died and died[-1].is_oom:
+                self._habits.wariness.ran_out(died[-1])
+            may_try = self._ticket.may_try and not self._note.deaths
+            self._batcher = Batcher(
+                focus, self._habits, self._policy, may_try, ceiling, self._busy_s, self._announce
+            )
+        output = iter(table.recut(transform(self._batcher), self._note.cuts))
+        while True:
+            self._working_since = self._worker.clock(1), time.perf_counter()
+            try:
+                block = next(output, None)
+            finally:
+                self.report.busy_s += self._worker.clock(-1) - self._working_since[0]
+                self._wall_s += time.perf_counter() - self._working_since[1]
+                self._working_since = None
+            if block is None:
+                return
+            yield block
+
+    def _busy_s(self) -> float:
+        since = self._working_since
+        return self.report.busy_s + (self._worker.clock() - since[0] if since else 0)
+
+    def _sending(self, block: Block, number: int) -> int:
+        """The report rides with each block, so it is brought up to date."""
+        report, batcher, rows = self.report, self._batcher, table.rows_of(block)
+        with suppress(Exception):
+            report.rows_out += rows
+            report.bytes_out += table.bytes_of(block)
+            report.together = self._wall_s / max(report.busy_s, 1e-9)
+            peaks, earlier = self._worker.peaks(), batcher.peaks if batcher else (0, 0)
+            report.peaks = max(peaks[0], earlier[0]), max(peaks[1], earlier[1])
+            report.gpu_bytes, report.deaths = machine.gpu_bytes(), self._note.deaths
+            if batcher:
+                report.features, report.segments = batcher.features or (), batcher.segments[-64:]
+        if self._policy and number >= len(self._note.cuts):
+            self._note.cuts.append(rows)
+            self._write()
+        return number + 1
+
+    def _claim(self) -> None:
+        note = self._note
+        try:
+            if not (found := cluster.put_unless_there(self._key, json.dumps(asdict(note)))):
+                return
+            earlier = Note(**json.loads(found))
+        except Exception as error:
+            warn_once("ray-note", f"retries after an OOM may go unseen: {error!r}")
+            return
+        note.cuts = earlier.cuts
+        note.deaths = [Death._make([tuple(each[0]), *each[1:]]) for each in earlier.deaths]
+        if earlier.is_running:
+            by_kernel = earlier.node == note.node and earlier.oom_kills < note.oom_kills
+            # What kills the same task twice is hardly an accident.
+            is_oom = earlier.was_short or by_kernel or bool(note.deaths)
+            death = Death(tuple(earlier.features), earlier.settings, is_oom, earlier.memory_bytes)
+            note.deaths = [*note.deaths[-15:], death]
+        self._write()
+
+    def _announce(self, batcher: Batcher) -> None:
+        self._note.features, self._note.settings = batcher.features or (), batcher.settings
+        self._write()
+
+    def _look_out(self) -> None:
+        note, held = self._note, machine.held()[0]
+        if held > 1.1 * note.memory_bytes and (
+            held > (self._ticket.declared_bytes or held) or machine.free_bytes() < 0
+        ):
+            note.was_short, note.memory_bytes = True, held
+            self._write(if_running=True)
+
+    def _may_shrink(self, error: Exception) -> bool:
+        note, focus = self._note, self._focus
+        if not (self._policy and focus and note.settings and _is_out_of_memory(error)):
+            return False
+        note.deaths.append(Death(note.features, note.settings, True, self._worker.peaks()[0]))
+        return focus.space.halved(note.settings) | focus.built() != note.settings
+
+    def _write(self, delete: bool = False, if_running: bool = False) -> None:
+        with self._writing, suppress(Exception):
+            if delete:
+                cluster.delete(self._key)
+            elif self._note.is_running or not if_running:
+                cluster.put(self._key, json.dumps(asdict(self._note)))
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    for _ in range(8):
+        if error is None:
+            break
+        if isinstance(error, MemoryError) or any(s in str(error).lower() for s in _OUT_OF_MEMORY):
+            return True
+        error = error.__cause__
+    return False

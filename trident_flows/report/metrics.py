@@ -1,0 +1,107 @@
+"""History as Prometheus metrics. All are gauges, read from the store, with bounded labels."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from trident_flows.advisor import findings
+from trident_flows.advisor.advisor import Advisor, UnknownTaskError
+from trident_flows.history import spool
+from trident_flows.history.location import Location
+from trident_flows.history.totals import Totals
+from trident_flows.model.errors import StoreError
+from trident_flows.model.log import logger
+from trident_flows.model.units import GIB
+
+# No task has this name.
+OTHERS = ""
+FRESH_S = 30.0
+
+
+class Snapshot(Collector):
+    """A scrape gets the last reading at once, so a slow store never holds it up."""
+
+    def __init__(self, store: Location, most_tasks: int, risk: float) -> None:
+        self._store, self._most_tasks, self._risk = store, most_tasks, risk
+        self._metrics: list[Metric] = []
+        self._read_at = 0.0
+        self.error: StoreError | None = None
+
+    def refresh(self) -> None:
+        try:
+            with Advisor(self._store) as advisor:
+                self._metrics = list(_read(advisor, self._most_tasks, self._risk))
+            self._read_at, self.error = time.time(), None
+        except StoreError as error:
+            if self.error is None:
+                logger.warning("Trident: %s", error)
+            self._metrics, self.error = [], error
+
+    def keep_fresh(self) -> None:
+        """A large store is read less often, so that reading takes a fifth of the time at most."""
+        seconds = 0.0
+        while True:
+            time.sleep(max(FRESH_S, 4 * seconds))
+            began = time.monotonic()
+            self.refresh()
+            seconds = time.monotonic() - began
+
+    def collect(self) -> Iterator[Metric]:
+        yield Gauge("trident_store_up", "Whether the store could be read.", self.error is None)
+        yield Gauge("trident_read_timestamp_seconds", "When it last was.", self._read_at)
+        waiting = sum(spool.backlog(self._store))
+        yield Gauge("trident_spool_backlog_bytes", "Records waiting on this machine.", waiting)
+        yield from self._metrics
+
+
+def _read(advisor: Advisor, most_tasks: int, risk: float) -> Iterator[Metric]:
+    advisor.check_drift()
+    by_task = advisor.store.overview.totals()
+    named = sorted(by_task, key=lambda task: (-by_task[task].attempts, task))[:most_tasks]
+    totals: dict[str, Totals] = defaultdict(Totals)
+    labels = dict.fromkeys(by_task, OTHERS) | {task: task for task in named}
+    for task, each in by_task.items():
+        totals[labels[task]].add(each)
+    yield Gauge("trident_tasks", "Tasks in the store.", len(by_task))
+    if newest := advisor.store.overview.newest_end():
+        yield Gauge("trident_last_attempt_timestamp_seconds", "The latest end.", newest)
+    attempts = Gauge("trident_attempts", "Attempts, pruned ones too.", labels=["task", "status"])
+    saved = Gauge("trident_saved_byte_seconds", "Realised saving of memory.", labels=["task"])
+    recovered = Gauge("trident_ooms_recovered", "OOMs whose retry succeeded.", labels=["task"])
+    for label, each in totals.items():
+        for status, count in each.counts.items():
+            attempts.add_metric([label, status], count)
+        saved.add_metric([label], each.saved_gib_hours * GIB * 3600)
+        recovered.add_metric([label], each.ooms_recovered)
+    alarms = Gauge("trident_drift_alarms", "Alarms, past ones too.", labels=["task", "metric"])
+    counts = Counter((labels.get(a.task, OTHERS), a.metric) for a in advisor.store.alarms())
+    for key, count in counts.items():
+        alarms.add_metric(key, count)
+    yield from (attempts, saved, recovered, alarms, *_sizes(advisor, named, risk))
+
+
+def _sizes(advisor: Advisor, tasks: list[str], risk: float) -> tuple[Metric, Metric]:
+    memory = Gauge("trident_memory_bytes", "A task's sizes.", labels=["task", "kind"])
+    problems = Gauge("trident_problems", "What `trident check` finds.", labels=["task", "kind"])
+    for task in tasks:
+        try:
+            summary = advisor.summary(task, risk=risk, others_to_check=())
+        except UnknownTaskError:  # It was forgotten meanwhile.
+            continue
+        sizes = {
+            "declared": summary.declared.memory_bytes,
+            "recommended": summary.recommendation.memory_bytes,
+            "granted": summary.latest.granted_memory_bytes,
+            "used": summary.used_bytes,
+        }
+        for kind, size in sizes.items():
+            if size is not None:
+                memory.add_metric([task, kind], size)
+        kinds = [each.kind for each in findings.find(summary)]
+        for kind in (findings.UNDER_DECLARED, findings.DRIFT):
+            problems.add_metric([task, kind], kinds.count(kind))
+    return memory, problems

@@ -1,0 +1,61 @@
+"""A task's attempts, thinned to what a chart can show, in one pass and in bounded memory."""
+
+from collections import deque
+from typing import Any
+
+from trident_flows.model.records import Attempt, Status
+from trident_flows.model.units import MIB
+
+MOST_EDITS = 40
+
+
+class Timeline:
+    def __init__(self, most: int) -> None:
+        self._most, self._stride, self._count = most, 1, 0
+        # Of each stretch of `_stride` attempts, the highest and the latest OOM.
+        self._peaks: dict[int, Attempt] = {}
+        self._ooms: dict[int, Attempt] = {}
+        self._codes: deque[str] = deque(maxlen=8)
+        self._edits: deque[float] = deque(maxlen=MOST_EDITS)
+
+    def add(self, attempt: Attempt) -> None:
+        """In the order of their ends."""
+        # Two versions that run side by side are one change, not one at every turn.
+        if attempt.fingerprint and attempt.fingerprint not in self._codes:
+            self._edits += [attempt.time] if self._codes else []
+            self._codes.append(attempt.fingerprint)
+        if attempt.status is Status.OOM or attempt.peak_memory_bytes:
+            if self._count >= self._most * self._stride:
+                self._stride *= 2
+                before, self._peaks, self._ooms = (self._peaks, self._ooms), {}, {}
+                for stretch, kept in (pair for each in before for pair in each.items()):
+                    self._keep(stretch // 2, kept)
+            self._keep(self._count // self._stride, attempt)
+            self._count += 1
+
+    def _keep(self, stretch: int, attempt: Attempt) -> None:
+        known = self._peaks.get(stretch)
+        if attempt.status is Status.OOM:
+            self._ooms[stretch] = attempt
+        elif not known or (attempt.peak_memory_bytes or 0) >= (known.peak_memory_bytes or 0):
+            self._peaks[stretch] = attempt
+
+    def as_data(self) -> dict[str, Any]:
+        """In columns. Memory is in MiB."""
+        kept = sorted([*self._peaks.values(), *self._ooms.values()], key=lambda each: each.time)
+        return {
+            "time": [round(each.time, 1) for each in kept],
+            "peak": [_mib(each.peak_memory_bytes) for each in kept],
+            "granted": [_mib(each.granted_memory_bytes) for each in kept],
+            "declared": [_mib(each.declared_memory_bytes) for each in kept],
+            "input": [each.input_bytes for each in kept],
+            "ooms": [n for n, each in enumerate(kept) if each.status is Status.OOM],
+            "edits": list(self._edits),
+            "stride": self._stride,
+        }
+
+
+def _mib(size: int | None) -> float | None:
+    if size is None:
+        return None
+    return round(size / MIB) if size > 100 * MIB else round(size / MIB, 2)

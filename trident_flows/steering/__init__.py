@@ -1,0 +1,1 @@
+"""Decides what a running pipeline should do. Views of it come in, and orders go out."""

@@ -1,0 +1,1 @@
+"""Finds the fastest settings that fit in memory."""

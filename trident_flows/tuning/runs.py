@@ -1,0 +1,75 @@
+"""The settings for a plain task's next attempt, from its earlier ones."""
+
+import json
+import math
+from collections.abc import Sequence
+
+from trident_flows.drift.regimes import Regimes
+from trident_flows.model.records import Attempt, Status
+from trident_flows.tuning.space import Settings, Tuned, Tuning
+from trident_flows.tuning.tuner import Limits, Tuner
+
+# What the chosen settings are granted, over the peak that is expected of them.
+MARGIN = 1.15
+
+
+def choose(
+    request: Tuning, history: Sequence[Attempt], input_bytes: int | None, may_try: bool = True
+) -> Tuned:
+    """`history` is of the same code, oldest first. Inputs of like size are one regime."""
+    space, features = request.space, (math.log1p(input_bytes or 0),)
+    limits = Limits(request.memory_bytes, request.gpu_memory_bytes or math.inf)
+    regimes = Regimes(lambda: Tuner(space))
+    for attempt in history:
+        if space.holds(settings := _settings_of(attempt)):
+            _learn(
+                regimes.assign((math.log1p(attempt.input_bytes or 0),)).learnt, attempt, settings
+            )
+    tuner = regimes.assign(features).learnt
+    if not any(each.count for each in tuner.tried):
+        return Tuned(_first(request, regimes, features[0], limits), request.memory_bytes, True)
+    advice = tuner.advise(limits, fixed=request.pinned)
+    if may_try and advice.trial:
+        return Tuned(advice.trial, request.memory_bytes, True)
+    needed = tuner.peak(advice.best) * MARGIN or math.inf
+    return Tuned(advice.best, int(min(request.memory_bytes, needed)))
+
+
+def _first(request: Tuning, regimes: Regimes[Tuner], size: float, limits: Limits) -> Settings:
+    """What suits larger inputs; else the function's defaults, and less after each OOM."""
+    own, *others = regimes.known
+    settings = request.start
+    tuned = [each for each in others if any(t.count for t in each.learnt.tried)]
+    if larger := [each for each in tuned if each.centre[0] > size]:
+        settings = min(larger, key=lambda each: each.centre).learnt.advise(limits).best
+    elif tuned:  # It fitted a smaller input only, so it is scaled down to this one.
+        nearest = max(tuned, key=lambda each: each.centre)
+        settings = nearest.learnt.advise(limits).best
+        for _ in range(math.ceil((size - nearest.centre[0]) / math.log(2))):
+            settings = request.space.halved(settings)
+    for _ in range(64):
+        if own.learnt.probability_of_fit([settings], limits)[0]:
+            break
+        settings = request.space.halved(settings)
+    return settings | request.pinned
+
+
+def _learn(tuner: Tuner, attempt: Attempt, settings: Settings) -> None:
+    if attempt.status is Status.OOM:
+        room = attempt.granted_memory_bytes or attempt.declared_memory_bytes
+        room = max(room or 0, attempt.peak_memory_bytes or 0)
+        tuner.ran_out(
+            settings, Limits(room or math.inf, attempt.granted_gpu_memory_bytes or math.inf)
+        )
+    elif attempt.status is Status.SUCCEEDED and attempt.runtime_s is not None:
+        peaks = attempt.peak_memory_bytes or 0, attempt.peak_gpu_memory_bytes or 0
+        tuner.observe(settings, attempt.runtime_s / (1 + (attempt.input_bytes or 0)), peaks)
+        tuner.idle[0] = attempt.baseline_memory_bytes or tuner.idle[0]
+
+
+def _settings_of(attempt: Attempt) -> Settings:
+    try:
+        found = json.loads(attempt.settings or "{}")
+    except ValueError:
+        return {}
+    return found if isinstance(found, dict) else {}

@@ -1,0 +1,259 @@
+"""Bayesian optimisation of one regime's settings, within the memory that there is.
+
+A Gaussian process models the logarithm of the time for an item. The next trial has the largest
+expected improvement, weighted by the probability that memory and GPU memory fit.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import ndtr
+
+from trident_flows.capacity.process import Array, Process
+from trident_flows.tuning.space import Settings, Space
+
+# The least probability of fitting: of a trial, and of settings that all work gets.
+TRIAL_FITS, STANDING_FITS = 0.9, 0.97
+# A trial takes at most this many times the memory of settings that have worked.
+REACH = 4.0
+# Settings that have not run are at least this many times smaller than any that ran out.
+AFTER_OOM = 1.8
+WORTH_A_TRIAL = 0.01
+# Settings this near in speed count as equal, and those in use, or else the leanest, win.
+TIE = 0.03
+# Memory for more replicas is worth this much of each one's speed.
+LEAN = 0.2
+TRIALS_PER_KNOB = 12
+# The length scale, in doublings of a knob, and the noise assumed until it is measured.
+DOUBLINGS, NOISE = 3.0, 0.08
+# A mean time is of about this many of the latest samples.
+MEMORY = 20
+# A time whose logarithm is this far above the others may be a stall.
+STALL = 0.5
+# JSON has no infinity.
+_ENDLESS = 2.0**62
+
+
+class Limits(NamedTuple):
+    memory: float = math.inf
+    gpu_memory: float = math.inf
+
+
+@dataclass
+class Tried:
+    settings: Settings
+    count: int = 0
+    # The mean and variance of the logarithm of the seconds for an item.
+    level: float = 0.0
+    variance: float = 0.0
+    # The highest peaks of memory and GPU memory, and the logarithm of the largest input.
+    peaks: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    size: float = 0.0
+    # After an OOM: what it is known to need more than.
+    needs: list[float] | None = None
+
+
+class Advice(NamedTuple):
+    best: Settings
+    # `None` once no trial is worth its while.
+    trial: Settings | None = None
+    # The share of the time that the trial is expected to save.
+    promise: float = 0.0
+
+
+class Tuner:
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.tried: list[Tried] = []
+        # What a replica holds before it starts on an item.
+        self.idle = [0.0, 0.0]
+        self._process: Process | None = None
+
+    def observe(
+        self,
+        settings: Mapping[str, float],
+        seconds_per_item: float | None,
+        peaks: tuple[float, float] = (0, 0),
+        size: float = 0.0,
+    ) -> None:
+        """A success. A time of `None`, or a peak of 0, was not measured."""
+        tried = self._at(settings)
+        tried.size = max(tried.size, size)
+        tried.peaks = [max(old, new) for old, new in zip(tried.peaks, peaks, strict=True)]
+        if seconds_per_item is not None:
+            tried.count += 1
+            error = math.log(max(seconds_per_item, 1e-9)) - tried.level
+            # A stall only ever adds time, so of two that disagree the quicker is believed.
+            if tried.count == 2 and error < -STALL:
+                tried.level, error = tried.level + error, 0.0
+            elif tried.count > 1:
+                error = min(error, STALL + 2 * math.sqrt(tried.variance))
+            weight = 1 / min(tried.count, MEMORY)
+            tried.level += weight * error
+            tried.variance = (1 - weight) * (tried.variance + weight * error**2)
+            self._process = None
+
+    def ran_out(self, settings: Mapping[str, float], limits: Limits) -> None:
+        """These settings, and all larger ones, are out until there is clearly more room."""
+        self._at(settings).needs = [min(limit, _ENDLESS) for limit in limits]
+
+    def heed(self, other: "Tuner") -> None:
+        """Take over its OOMs, except at settings that have run here."""
+        for each in other.tried:
+            if each.needs and all(own.settings != each.settings for own in self.tried):
+                self._at(each.settings).needs = each.needs
+
+    def assume(self, others: Sequence[Tried], ratio: float) -> None:
+        """Take over another tuner's times, each made `ratio` times as long."""
+        for each in others:
+            if each.count:
+                own = self._at(each.settings)
+                own.count, own.variance, own.size = each.count, each.variance, each.size
+                own.level, own.peaks = each.level + math.log(ratio), list(each.peaks)
+                self._process = None
+
+    def certainty(self) -> list[tuple[int, ...]]:
+        """Changes whenever enough has been observed to be worth new advice."""
+        return [
+            (t.count.bit_length(), t.count // 64, *(round(50 * math.log1p(p)) for p in t.peaks))
+            for t in self.tried
+        ]
+
+    def seconds_per_item(self, settings: Mapping[str, float]) -> float | None:
+        process = self._fitted()
+        return math.exp(process.predict(self._points([settings]))[0][0]) if process else None
+
+    def peak(self, settings: Mapping[str, float], resource: int = 0) -> float:
+        return float(self._memory([settings], resource)[0][0])
+
+    def lean_peak(self) -> float:
+        """The least memory in which it has run at nearly its best speed."""
+        timed = [each for each in self.tried if each.count and not each.needs]
+        fastest = min((each.level for each in timed), default=0.0)
+        return min((self.peak(t.settings) for t in timed if t.level <= fastest + LEAN), default=0.0)
+
+    def advise(
+        self,
+        limits: Limits,
+        standing: Settings | None = None,
+        fixed: Mapping[str, float] = {},
+        most: Mapping[str, float] = {},
+    ) -> Advice:
+        """`standing` is in use. `most` narrows ranges where more can make no difference."""
+        timed = [each.settings for each in self.tried if each.count]
+        options = [settings for settings in timed if fixed.items() <= settings.items()]
+        known = len(options)
+        for settings in self.space.grid():
+            if all(settings[name] <= n for name, n in most.items()):
+                options += [settings | dict(fixed)] * (settings | dict(fixed) not in options)
+        options = options or [self.space.lowest | dict(fixed)]
+        near = [any(self.space.growth(each, s) <= REACH for each in timed) for s in options]
+        fits = self.probability_of_fit(options, limits) * np.array(near)
+        if (process := self._fitted()) is None or not (fits >= STANDING_FITS).any():
+            return Advice(self.space.lowest | dict(fixed))
+        mean, unsure = process.predict(self._points(options))
+        # Untried settings stand only if they are surely better, as when those tried no longer fit.
+        cautious = np.where(fits >= STANDING_FITS, mean + unsure * 2, np.inf)
+        cautious[:known] -= unsure[:known]
+        equal = [options[n] for n in np.flatnonzero(cautious <= cautious.min() + TIE)]
+        best = standing if standing and standing in equal else min(equal, key=self.space.bulk)
+        ahead = mean[options.index(best)] - TIE / 2 - mean
+        z = ahead / np.maximum(unsure, 1e-9)
+        improvement = ahead * ndtr(z) + unsure * np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+        value = improvement * fits * (fits >= TRIAL_FITS)
+        value[options.index(best)] = 0
+        if len(timed) >= TRIALS_PER_KNOB * len(self.space.knobs):
+            value[known:] = 0
+        trial = options[int(value.argmax())] if value.max() > WORTH_A_TRIAL else None
+        safe = [each for each, chance in zip(options, fits, strict=True) if chance >= TRIAL_FITS]
+        return Advice(best, trial or self._in_doubt(best, safe), float(value.max()))
+
+    def _in_doubt(self, best: Settings, safe: list[Settings]) -> Settings | None:
+        """Larger settings that lost in their only run, which may have stalled, get another."""
+        bulk = self.space.bulk
+        once = [t.settings for t in self.tried if t.count == 1 and t.settings in safe]
+        return max(
+            (each for each in once if bulk(each) >= 1.5 * bulk(best)), key=bulk, default=None
+        )
+
+    def probability_of_fit(self, options: list[Settings], limits: Limits) -> Array:
+        chance: Array = np.ones(len(options))
+        for resource, limit in enumerate(limits):
+            if limit < math.inf:
+                mean, unsure = self._memory(options, resource)
+                chance *= ndtr((limit - mean) / np.maximum(unsure, 1.0))
+        for each in self.tried:
+            if each.needs and all(np.minimum(limits, _ENDLESS) < 1.25 * np.array(each.needs)):
+                # Measured peaks did not foresee it, so nothing near it is trusted that has not run.
+                ran = [t.settings for t in self.tried if t.peaks[0] or t.count]
+                chance *= [
+                    self.space.growth(s, each.settings) > (1 if s in ran else AFTER_OOM)
+                    for s in options
+                ]
+        return chance
+
+    def _memory(self, options: list[Any], resource: int) -> tuple[Array, Array]:
+        """The peak and its standard deviation: linear between measured peaks, and beyond them."""
+        measured = [each for each in self.tried if each.peaks[resource]]
+        if not measured:
+            return np.zeros(len(options)), np.zeros(len(options))
+        known = np.array([self.space.bulk(each.settings) for each in measured])
+        peaks = np.array([each.peaks[resource] for each in measured])
+        wanted = np.array([self.space.bulk(settings) for settings in options])
+        order = np.argsort(known)
+        known, peaks = known[order], np.maximum.accumulate(peaks[order])
+        idle = min(self.idle[resource], peaks[0])
+        # At worst, all that is not held idle grows in proportion.
+        slope = (peaks[-1] - idle) / known[-1]
+        if (lower := np.flatnonzero(known <= known[-1] / 1.9)).size:
+            rise = (peaks[-1] - peaks[lower[-1]]) / (known[-1] - known[lower[-1]])
+            slope = rise if not idle else max(rise, slope / 2)
+        beyond = slope * np.maximum(wanted - known[-1], 0)
+        mean = np.interp(wanted, known, peaks) + beyond
+        # With several knobs, settings of one bulk need not take the same memory.
+        is_new = np.array([all(s != each.settings for each in measured) for s in options])
+        share = 0.02 + 0.05 * is_new * len(self.space.knobs)
+        unsure = share * (mean - idle) + 0.2 * beyond
+        if len(set(known)) >= 4:  # Peaks that lie on a line show that it can be trusted further.
+            scatter = np.abs(peaks - np.polyval(np.polyfit(known, peaks, 1), known)).max()
+            unsure = np.minimum(unsure, 1.5 * scatter + 0.015 * (mean - idle) + 0.05 * beyond)
+        return mean, unsure
+
+    def _at(self, settings: Mapping[str, float]) -> Tried:
+        if found := [each for each in self.tried if each.settings == settings]:
+            return found[0]
+        if len(self.tried) >= 4 * TRIALS_PER_KNOB * len(self.space.knobs):
+            self.tried.remove(min(self.tried, key=lambda each: (bool(each.needs), each.count)))
+        self.tried.append(Tried(dict(settings)))
+        return self.tried[-1]
+
+    def _points(self, options: list[Any]) -> Array:
+        spans = [math.log2(k.high / k.low) if k.is_logarithmic else 3 for k in self.space.knobs]
+        shares: Array = np.array([self.space.shares(settings) for settings in options])
+        return np.asarray(shares * np.maximum(spans, 3) / DOUBLINGS)
+
+    def _fitted(self) -> Process | None:
+        if self._process is None and (timed := [each for each in self.tried if each.count]):
+            counts = np.array([min(each.count, MEMORY) for each in timed])
+            squares = counts @ np.array([each.variance for each in timed]) + 2 * NOISE**2
+            noise = math.sqrt(squares / (counts.sum() - len(timed) + 2))
+            levels = np.array([each.level for each in timed])
+            points = self._points([each.settings for each in timed])
+            spread = max(0.4, float(np.ptp(levels)) / 2)
+            unsure = np.hypot(noise / np.sqrt(counts), np.where(counts > 1, 0.01, NOISE))
+            self._process = Process(points, levels, unsure, spread)
+        return self._process
+
+    def stored(self) -> dict[str, Any]:
+        return {"tried": list(map(asdict, self.tried)), "idle": self.idle}
+
+    def restore(self, stored: Mapping[str, Any]) -> "Tuner":
+        """What lies outside today's ranges is left out."""
+        self.tried = [
+            Tried(**each) for each in stored["tried"] if self.space.holds(each["settings"])
+        ]
+        self.idle = list(stored["idle"])
+        return self

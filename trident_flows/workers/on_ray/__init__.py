@@ -1,0 +1,1 @@
+"""Runs attempts on a Ray cluster. Ray places them; a worker of ours measures and bounds each."""

@@ -1,0 +1,171 @@
+"""One call in a fork of this process, for an orchestrator that gives each task a process already.
+
+The fork runs under the grant. If it runs out of memory, this process is there to rerun it larger.
+"""
+
+import math
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any
+
+from trident_flows.advisor import handover
+from trident_flows.advisor.question import Answer
+from trident_flows.advisor.recorder import recorder_for, start_record
+from trident_flows.history.location import Location
+from trident_flows.model.errors import TaskKilledError, TaskOutOfMemoryError
+from trident_flows.model.records import NEAR_LIMIT, Attempt, Bounds, Declaration, Grant, Status
+from trident_flows.model.units import MAX_BYTES, MIB, format_memory, round_up_mib
+from trident_flows.profiling import gpu, proc
+from trident_flows.profiling.board import Request, Sample
+from trident_flows.profiling.cgroup import available_cpus, available_memory, own_cgroup
+from trident_flows.profiling.channel import Channel
+from trident_flows.profiling.meter import Meter
+from trident_flows.sizing.ooms import retry_size
+from trident_flows.sizing.resource import Resource
+from trident_flows.tuning.space import Tuned, Tuning, as_text
+from trident_flows.workers import transport, worker
+from trident_flows.workers.fork_server import fork
+from trident_flows.workers.launcher import Listener, Worker
+from trident_flows.workers.terms import Terms
+from trident_flows.workers.verdict import describe_death, judge, why_no_retry
+from trident_flows.workers.warden import Warden
+
+
+def local_bounds() -> Bounds:
+    return Bounds(available_memory() // MIB * MIB)
+
+
+class Solo:
+    def __init__(
+        self, store: Location, declared: Declaration, match_limits: bool, known: dict[str, Any]
+    ) -> None:
+        """`known` are fields of each `Attempt`."""
+        self._store, self._declared, self._match, self._known = store, declared, match_limits, known
+        self._ceiling = local_bounds().ceiling_for(declared) or MAX_BYTES
+        self.terms: Terms | None = None
+        self.attempts: list[Attempt] = []
+        self.must_stop = threading.Event()
+
+    def run(
+        self,
+        work: Callable[[Channel], Any],
+        answer: Answer,
+        listener: Listener,
+        notify: Callable[[str], None],
+        tuning: Tuning | None = None,
+    ) -> Any:
+        """The result of `work`. `notify` is told of each OOM retry."""
+        declared, grant = self._declared, self._first_grant(answer)
+        while True:
+            attempt, child, sample = self._attempt(work, grant, answer, listener)
+            raised = child.report.payload if child.report and child.report.error_type else None
+            if attempt.status is not Status.OOM:
+                if child.report is None or child.was_interrupted:
+                    raise TaskKilledError(describe_death(attempt, Sample()))
+                if raised:
+                    raise transport.load_error(raised)
+                return transport.unpack(child.report.payload)
+            retry, failed = len(self.attempts), Resource.MEMORY.failed_at(attempt)
+            what = describe_death(attempt, sample)
+            is_hopeless = failed >= NEAR_LIMIT * self._ceiling or attempt.ran_out_of_gpu_memory
+            if self.terms:
+                self.terms.failed_at_bytes = failed
+            if self.terms or retry > declared.oom_retries or is_hopeless:
+                if raised:
+                    raise transport.load_error(raised)
+                why = why_no_retry(declared, self._ceiling, "it needs a larger worker")
+                raise TaskOutOfMemoryError(f"{what}; {why}")
+            is_last = retry >= declared.oom_retries
+            size = retry_size(
+                failed, declared.memory_bytes or 0, self._ceiling, is_last, not answer.is_own
+            )
+            grant = replace(grant, memory_bytes=size)
+            if tuning and grant.settings:
+                grant = replace(grant, settings=tuning.space.halved(grant.settings) | tuning.pinned)
+            notify(f"{what}; retrying with {format_memory(size)}")
+
+    def _first_grant(self, answer: Answer) -> Grant:
+        # A pod that was sized for this task is its grant.
+        pod = handover.launched_for(self._declared.task)
+        memory = (pod and pod.granted_memory_bytes) or answer.memory_bytes
+        # Nobody else is handed the cores that we hold back, so only a declaration caps threads.
+        cpus = self._declared.cpus or available_cpus()
+        devices = tuple(device.id for device in gpu.visible_devices())
+        settings, room, _ = answer.tuned or Tuned({}, 0)
+        memory = memory if pod and pod.granted_memory_bytes else max(memory, round_up_mib(room))
+        if self.terms and not pod:
+            memory = max(memory, min(round_up_mib(self.terms.at_least_bytes), self._ceiling))
+        return Grant(memory, cpus, devices, answer.advice.gpu_memory_bytes, True, settings)
+
+    def _attempt(
+        self, work: Callable[[Channel], Any], grant: Grant, answer: Answer, listener: Listener
+    ) -> tuple[Attempt, Worker, Sample]:
+        declared, recorder = self._declared, recorder_for(self._store)
+        limit = grant.memory_bytes if self._match else declared.max_memory_bytes
+        attempt = start_record(
+            declared,
+            recommended_memory_bytes=answer.memory_bytes,
+            granted_memory_bytes=grant.memory_bytes,
+            granted_cpus=grant.cpus,
+            settings=as_text(grant.settings),
+            memory_limit_bytes=limit or own_cgroup().memory_limit(),
+            **self._known,
+        )
+        child, watch = self._fork(work, grant), None
+        recorder.record(attempt)
+        warden, kills = Warden(self._store, MAX_BYTES), own_cgroup().oom_kills() or 0
+        try:
+            birth = identity.birth if (identity := proc.identity(child.pid)) else 0
+            request = Request(child.pid, birth, child.inherited_bytes, MAX_BYTES, limit or 0)
+            watch = warden.watch(attempt.id, request)
+            child.send(None)
+            child.wait(listener, self.must_stop.is_set)
+        except BaseException:  # A timeout, raised by a signal's handler.
+            child.was_interrupted = True
+            raise
+        finally:
+            child.close()
+            sample = watch.end() if watch else Sample()
+            warden.close()
+            by_kernel = (own_cgroup().oom_kills() or 0) > kills
+            ended = judge(attempt, child, sample, by_kernel and child.exit_code == -signal.SIGKILL)
+            if self.terms:
+                ended = replace(ended, chunk_items=self.terms.done or 1)
+            self.attempts.append(handover.with_neighbours(ended))
+            recorder.record(self.attempts[-1])
+        return self.attempts[-1], child, sample
+
+    def _fork(self, work: Callable[[Channel], Any], grant: Grant) -> Worker:
+        (data, far_data), (status, far_status) = Channel.pair(), Channel.pair()
+        declared, memory = self._declared, proc.memory(os.getpid())
+
+        def main() -> None:
+            for channel in (data, status, far_status):
+                channel.close()
+            os.setpgid(0, 0)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            meter = Meter()
+            far_data.receive()  # By now it is watched.
+            threads = math.ceil(available_cpus())
+            worker.enter_grant(declared, self._known.get("task_run_id"), grant, threads)
+            worker.serve(far_data, meter, declared.task, lambda: work(far_data))
+
+        def report_exit() -> None:
+            with closing(far_status), suppress(OSError):
+                code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+                with suppress(OSError):  # What it leaves running would be outside its grant.
+                    os.killpg(pid, signal.SIGKILL)
+                far_status.send("exit", code)
+
+        try:
+            pid = fork(main)
+        except OSError as error:
+            raise transport.NoWorkerError(f"no worker could be started ({error})") from error
+        finally:
+            far_data.close()
+        threading.Thread(target=report_exit, name="trident-waiter", daemon=True).start()
+        return Worker(pid, memory.resident if memory else 0, data, status)
