@@ -1,5 +1,6 @@
 """The history store, as an Airflow connection."""
 
+import os
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode
 
@@ -51,8 +52,8 @@ class TridentHook(BaseHook):  # type: ignore[misc]
         """As `trident train` does by default. Too little history is a `reason`, not an error."""
         from trident_flows.advisor.training import train
         from trident_flows.learning.encoders import TokenEncoder
-        from trident_flows.learning.progress import silent
         from trident_flows.model.errors import ModelError
+        from trident_flows.model.progress import silent
         from trident_flows.settings import resolve_risk
 
         with self._open() as advisor:
@@ -62,12 +63,13 @@ class TridentHook(BaseHook):  # type: ignore[misc]
                 return {"adopted": False, "reason": str(error)}
         return {"adopted": result.verdict.is_better, "reason": result.verdict.reason}
 
-    def prune(self, days: int = 90) -> dict[str, int]:
+    def prune(self, days: float | None = None) -> dict[str, int]:
         """As `trident prune` does. Returns how much was deleted."""
-        if days < 0:
-            raise SettingError(f"days={days!r} must be 0 or more")
+        from trident_flows.settings import resolve_retention
+
+        kept_days = resolve_retention(days)
         with self._open() as advisor:
-            return advisor.prune(days)._asdict()
+            return advisor.prune(kept_days)._asdict()
 
     def _open(self) -> "Advisor":
         from trident_flows.advisor.advisor import Advisor
@@ -90,6 +92,12 @@ def address_of(conn_id: str) -> str:
     if not found.host:
         if not found.schema:
             raise SettingError(f"the connection {conn_id!r} needs a host, or a path as its schema")
+        # Airflow's processes start in different folders, and would each make a store.
+        if not os.path.isabs(os.path.expanduser(found.schema)):
+            raise SettingError(
+                f"the connection {conn_id!r} has the relative path {found.schema!r}; "
+                "in a URI, an absolute one begins with four slashes: trident:////var/history.db"
+            )
         return str(found.schema)
     user = ":".join(quote(part, safe="") for part in (found.login or "", found.password) if part)
     user = f":{user}" if found.password and not found.login else user

@@ -16,15 +16,28 @@ def _option(description: str, default: str = "", kind: str = "string") -> dict[s
 def get_provider_info() -> dict[str, Any]:
     options = {
         "profile": _option("Measure every task, with no change to any DAG.", "False", "boolean"),
-        "include": _option("Profile only these: patterns over dag_id.task_id, with commas.", "*"),
-        "exclude": _option("Never profile these. It outranks include."),
+        "apply": _option("Measure every task and apply its learnt size.", "False", "boolean"),
+        "include": _option("Only these: patterns over dag_id or dag_id.task_id, with commas.", "*"),
+        "exclude": _option("Never these. It outranks include."),
+        "pin": _option("Fixed sizes, such as etl.load=4Gi, reports.*=1Gi."),
+        "opt_in": _option("Tasks whose own pool, slots and queue may be changed."),
+        "queues": _option("Size classes, such as small=1Gi, large=8Gi."),
+        "pool": _option("The pool whose slots are units of memory."),
+        "slot_memory": _option("What one slot of that pool stands for.", "256Mi"),
+        "limits": _option("keep leaves a memory limit alone; match makes it the request.", "keep"),
+        "max_memory": _option("The most that a task is ever given, such as the largest node."),
+        "deadline": _option("Seconds that the scheduler waits for history.", "1", "float"),
         "conn_id": _option("The connection, of type trident, that names the history store."),
     }
     return {
         # Airflow insists on the distribution's name.
         "package-name": "trident-flows",
         "name": "Trident Flows",
-        "description": "Measures what tasks really use, and notices when that drifts.",
+        "description": "Sizes and parallelises tasks from what they really used.",
+        "task-decorators": [
+            {"name": "trident", "class-name": "airflow_provider.decorator.trident_task"}
+        ],
+        "extra-links": ["airflow_provider.explanation.TridentLink"],
         "connection-types": [
             {
                 "connection-type": "trident",

@@ -1,20 +1,19 @@
 """Profiles every task from inside its own process. Nothing here may fail a task."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from airflow.listeners import hookimpl
 
-from airflow_provider import compat, config
+from airflow_provider.compat.dags import runs_here
+from airflow_provider.safety import harmless
 
 if TYPE_CHECKING:
+    from airflow_provider.subject import Subject
     from trident_flows.advisor.observation import Observation
-    from trident_flows.model.records import Source
-    from trident_flows.task.spec import TaskSpec
 
-# The fields that hold the code of operators with no Python callable.
-_CODE_FIELDS = ("bash_command", "sql")
+_UNMEASURED = "this task runs unmeasured"
 
 
 class AirflowSkipException(Exception):
@@ -24,13 +23,15 @@ class AirflowSkipException(Exception):
 class Profiler:
     def __init__(self) -> None:
         self._open: Observation | None = None
+        self._has_ended = False
 
     @hookimpl  # type: ignore[untyped-decorator]
     def on_task_instance_running(self, previous_state: Any, task_instance: Any) -> None:
-        with _harmless():
+        with harmless(_UNMEASURED):
             self._finish(None)  # Under dag.test(), tasks follow one another in one process.
-            if compat.runs_here(task_instance) and _is_ours(task_instance):
-                self._open = _observe(task_instance)
+            self._has_ended = False
+            if runs_here(task_instance):
+                self._open = _begin(task_instance)
 
     @hookimpl  # type: ignore[untyped-decorator]
     def on_task_instance_success(self, previous_state: Any, task_instance: Any) -> None:
@@ -47,75 +48,57 @@ class Profiler:
     @hookimpl  # type: ignore[untyped-decorator]
     def before_stopping(self, component: Any) -> None:
         """A task that defers or reschedules gets no other word, and this process's work is done."""
+        goes_on = not self._has_ended
         self._finish(None)
+        # Airflow fails a task whose next stretch is queued before this process has exited.
+        # A pod, though, would take a delivery that nobody waits for with it.
+        recorder = sys.modules.get("trident_flows.advisor.recorder")
+        if goes_on and recorder and "AIRFLOW_IS_K8S_EXECUTOR_POD" not in os.environ:
+            recorder.exit_without_waiting()
 
     def _finish(self, error: BaseException | None) -> None:
-        observation, self._open = self._open, None
+        observation, self._open, self._has_ended = self._open, None, True
         if observation:
-            with _harmless():
+            with harmless(_UNMEASURED):
                 observation.finish(error)
 
 
-@contextmanager
-def _harmless() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        from trident_flows.model.errors import warn_once
+def _begin(instance: Any) -> "Observation | None":
+    from airflow_provider.subject import Kind, subject_of
 
-        warn_once("listener", f"this task runs unmeasured: {error!r}")
+    subject = subject_of(instance.task)
+    if subject.kind is not Kind.COVERED:
+        return None
+    if not subject.launches_a_pod:
+        return _observe(instance, subject)
+    from airflow_provider.pod_launch import PodLaunch
 
-
-def _is_ours(instance: Any) -> bool:
-    from trident_flows.settings import Mode, resolve_mode
-    from trident_flows.task.spec import TaskSpec
-
-    # The decorator records for itself, under its own name and declaration.
-    is_decorated = TaskSpec.of(getattr(instance.task, "python_callable", None))
-    return (
-        config.is_selected(instance.dag_id, instance.task_id)
-        and resolve_mode(None, Mode.OBSERVE) is not Mode.OFF
-        and not (is_decorated or compat.only_launches_a_pod(instance.task))
-    )
+    PodLaunch(subject, instance.get_template_context()).follow()
+    return None
 
 
-def _observe(instance: Any) -> "Observation":
+def _observe(instance: Any, subject: "Subject") -> "Observation":
     from trident_flows.advisor.hosts import airflow_identifiers
     from trident_flows.advisor.observation import Observation
     from trident_flows.advisor.recorder import recorder_for
     from trident_flows.history.location import locate
-    from trident_flows.model.records import Declaration
     from trident_flows.task import scope
-    from trident_flows.task.spec import TaskSpec
 
     task, store = instance.task, locate()
-    declared = Declaration(config.task_name(instance.dag_id, instance.task_id))
-    function = getattr(task, "python_callable", None)
-    spec = TaskSpec(function, declared) if function else None
-    source = _source(task, spec)
-    recorder_for(store).record_source(source)
-    arguments = tuple(getattr(task, "op_args", ())), dict(getattr(task, "op_kwargs", {}))
-    input_bytes, items = spec.measure_input(*arguments) if spec else (None, None)
+    recorder_for(store).record_source(subject.source)
+    arguments = getattr(task, "op_args", ()), getattr(task, "op_kwargs", {})
+    input_bytes, items = subject.measure_input(*arguments)
+    known = airflow_identifiers(instance, task)
     observation = Observation(
         store,
-        declared,
+        subject.declared,
         enclosing=None,
         inside_worker=False,
-        fingerprint=source.fingerprint if source else None,
+        fingerprint=subject.fingerprint,
         input_bytes=input_bytes,
         items=items,
-        **airflow_identifiers(instance, task),
+        **known,
     )
     # Decorated helpers that the task calls are then part of its work, not rivals for its peak.
-    scope.current.set(scope.Scope(declared, str(instance.id), observation))
+    scope.current.set(scope.Scope(subject.declared, known["task_run_id"], observation))
     return observation
-
-
-def _source(task: Any, spec: "TaskSpec | None") -> "Source | None":
-    from trident_flows.profiling.fingerprint import source_from_text
-
-    if spec:
-        return spec.source()
-    # As written: rendered, it differs from run to run and may hold a connection's password.
-    texts = (compat.unrendered(task, field) for field in _CODE_FIELDS)
-    return next((source_from_text(text) for text in texts if isinstance(text, str)), None)

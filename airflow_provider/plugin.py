@@ -1,10 +1,16 @@
-"""Loaded by every Airflow process. Until something is configured, it changes nothing."""
+"""Loaded by every Airflow process. Until something is configured, it only adds a page."""
 
+import sys
 from functools import cache
+from typing import Any
+from urllib.parse import urlsplit
 
-from airflow.providers.common.compat.sdk import AirflowPlugin
+from airflow.providers.common.compat.sdk import AirflowPlugin, conf
 
 from airflow_provider import config
+from airflow_provider.compat import scheduler
+from airflow_provider.compat.dags import planners_in
+from airflow_provider.safety import harmless
 
 
 @cache
@@ -20,6 +26,37 @@ if config.connection_id():
     use_store_from(_store)
 
 
+if "dag-processor" in sys.argv:  # It forks for each parse, which then need not import these.
+    import airflow_provider.explanation
+    import airflow_provider.parsing
+    import airflow_provider.stamp  # noqa: F401
+    import trident_flows.profiling.fingerprint
+    import trident_flows.profiling.inputs  # noqa: F401
+
+
+def _before_each_try(dag_run: Any, instances: list[Any], session: Any) -> list[Any]:
+    scheduler.on_failed_worker_pod(_record_kill)  # By now the executor's module is loaded.
+    if not any(map(_concerns_us, {each.task_id: each.task for each in instances}.values())):
+        return instances
+    from airflow_provider.scheduling import prepare
+
+    return prepare(dag_run, instances, session)
+
+
+def _concerns_us(task: Any) -> bool:
+    return "trident" in (task.executor_config or {}) or bool(planners_in(task.dag))
+
+
+def _record_kill(fetch: Any) -> None:
+    from airflow_provider.worker_pods import record_kill
+
+    record_kill(fetch)
+
+
+with harmless("this version of Airflow's scheduler cannot apply sizes or plans"):
+    scheduler.before_each_try(_before_each_try)
+
+
 def _listeners() -> list[object]:
     # Airflow refuses DAGs with end_from_trigger=True while any listener is installed.
     if not config.profiles_every_task():
@@ -29,6 +66,28 @@ def _listeners() -> list[object]:
     return [Profiler()]
 
 
+with harmless("a setting is ignored"):
+    config.check_keys()
+
+
+class _ReportApp:
+    """Only the API server calls it, so only that imports FastAPI."""
+
+    async def __call__(self, *request: Any) -> None:
+        from airflow_provider.report_view import app
+
+        await app(*request)
+
+
+def _report_url() -> str:
+    base = urlsplit(str(conf.get("api", "base_url", fallback="") or "")).path.rstrip("/")
+    return f"{base}/trident/"
+
+
 class TridentPlugin(AirflowPlugin):  # type: ignore[misc]
     name = "trident"
     listeners = _listeners()
+    fastapi_apps = [{"app": _ReportApp(), "url_prefix": "/trident", "name": "Trident"}]  # noqa: RUF012
+    external_views = [  # noqa: RUF012
+        {"name": "Trident", "href": _report_url(), "destination": "nav", "url_route": "trident"}
+    ]

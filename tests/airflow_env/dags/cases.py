@@ -17,10 +17,6 @@ def helper():
     return len(b"x" * 2**27)
 
 
-class KubernetesPodOperator(PythonOperator):
-    """Stands in for the real one, which is known by this name."""
-
-
 @dag
 def endings():
     @task(retries=1, retry_delay=timedelta(0))
@@ -43,7 +39,17 @@ def endings():
         return 1
 
     flaky(), skips(), killed(), secret_work()
-    KubernetesPodOperator(task_id="launcher", python_callable=lambda: None)
+    options = {"trident": {"exclude": True}}
+    PythonOperator(task_id="opted_out", python_callable=lambda: None, executor_config=options)
+
+
+@dag
+def waiting():
+    @task.sensor(mode="reschedule", poke_interval=1)
+    def sensor(task_reschedule_count=None):
+        return task_reschedule_count > 0
+
+    sensor()
 
 
 @dag
@@ -66,4 +72,4 @@ def checks():
     branch >> [EmptyOperator(task_id="act"), EmptyOperator(task_id="rest")]
 
 
-endings(), greedy(), checks()
+endings(), waiting(), greedy(), checks()

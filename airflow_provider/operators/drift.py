@@ -1,4 +1,4 @@
-"""Operators. Making one touches no store."""
+"""The operator that acts on drift."""
 
 import time
 from collections.abc import Sequence
@@ -12,8 +12,6 @@ from airflow_provider import config
 from airflow_provider.hooks import TridentHook
 from trident_flows.model.errors import SettingError, StoreError
 from trident_flows.model.records import METRICS, Alarm
-
-__all__ = ["TridentDriftCheckOperator"]
 
 
 class TridentDriftCheckOperator(BaseBranchOperator):  # type: ignore[misc]

@@ -1,51 +1,12 @@
-"""One cluster, with profiling on and its history in PostgreSQL, named by a connection."""
+"""Profiling with no edits, the drift check and maintenance."""
 
-import shutil
 import time
-from pathlib import Path
 
 import pytest
-from cluster import Cluster
-from support import GIB, MIB, attempt, history, limited_cgroup, store, summary, trident, wait_until
+from cluster import LIMIT, records
+from support import GIB, MIB, attempt, history, store, summary, trident
 
-pytestmark = pytest.mark.timeout(300)
-HERE = Path(__file__).parent
-LIMIT = 2 * GIB
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory, postgres):
-    home, url = tmp_path_factory.mktemp("airflow"), postgres.new_database()
-    for folder in (HERE / "dags", HERE.parents[1] / "dags_examples" / "airflow"):
-        shutil.copytree(folder, home / "dags", dirs_exist_ok=True)
-    cluster = Cluster(
-        home,
-        {"AIRFLOW_CONN_HISTORY": url.replace("postgresql", "trident")},
-        trident__profile="true",
-        trident__conn_id="history",
-        trident__exclude="checks, *.secret_*",
-    )
-    with limited_cgroup("airflow") as limited_to:
-        cluster.url, cluster.is_limited = url, limited_to is not None
-        try:
-            cluster.start(limited_to and limited_to(LIMIT))
-            yield cluster
-        finally:
-            cluster.stop()
-
-
-@pytest.fixture(autouse=True)
-def same_store(cluster, store_path, monkeypatch):
-    """Not the same spool: records must reach PostgreSQL by themselves."""
-    monkeypatch.setenv("TRIDENT_DB", cluster.url)
-
-
-def records(run_id, count):
-    def ended():
-        found = [a for a in history() if a.run_id == run_id and a.status != "running"]
-        return len(found) >= count and found
-
-    return wait_until(ended, 60, every=0.5)
+pytestmark = [pytest.mark.timeout(400), pytest.mark.usefixtures("same_store")]
 
 
 def test_an_unedited_dag_is_profiled(cluster):
@@ -76,8 +37,8 @@ def test_a_decorated_task_is_recorded_once_in_the_configured_store(cluster):
 
 def test_every_ending_is_recorded_and_what_is_not_ours_is_left_alone(cluster):
     run_id, states = cluster.run("endings")
-    assert (states["killed"], states["launcher"]) == ("failed", "success")
-    found = records(run_id, 5)
+    assert (states["killed"], states["opted_out"]) == ("failed", "success")
+    found = records(run_id, 5, unsettled=["running"])
     assert sorted((a.task, a.try_number, a.status, a.error) for a in found) == [
         ("endings.flaky", 1, "failed", "KeyError"),
         ("endings.flaky", 2, "succeeded", None),
@@ -86,6 +47,12 @@ def test_every_ending_is_recorded_and_what_is_not_ours_is_left_alone(cluster):
         ("helper", 2, "succeeded", None),
     ]
     assert [a.task for a in found if a.shared_process] == ["helper"]
+
+
+def test_each_stretch_of_a_rescheduled_task_is_one_success(cluster):
+    run_id, states = cluster.run("waiting")
+    assert states == {"sensor": "success"}
+    assert [(a.status, a.try_number) for a in records(run_id, 2)] == [("succeeded", 1)] * 2
 
 
 def test_an_oom_kill_on_the_last_try_is_recorded_and_raises_the_recommendation(cluster):

@@ -1,0 +1,119 @@
+"""The process that runs a task."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from trident_flows.profiling.channel import Channel, Payload, Sender
+
+
+def is_resuming(task_instance: Any) -> bool:
+    """From a deferral or a pause, with state that must stay in this process."""
+    return bool(getattr(task_instance._ti_context_from_server, "next_method", None))
+
+
+def without_context(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
+
+    return {name: value for name, value in kwargs.items() if name not in KNOWN_CONTEXT_KEYS}
+
+
+def push_to_database(task_instance: Any, key: str, value: Any) -> None:
+    """Past any custom XCom backend, so that the scheduler can read it."""
+    from airflow.sdk.execution_time.task_runner import _xcom_push_to_db
+
+    _xcom_push_to_db(task_instance, key, value)
+
+
+def pull_from_database(task_instance: Any, task_id: str, key: str) -> Any:
+    from airflow.sdk.bases.xcom import BaseXCom
+
+    where = {"dag_id": task_instance.dag_id, "run_id": task_instance.run_id, "task_id": task_id}
+    return BaseXCom.get_one(key=key, **where)
+
+
+def to_json(value: Any) -> Any:
+    """As XCom would store it."""
+    from airflow.sdk.serde import serialize
+
+    return serialize(value)
+
+
+def from_json(value: Any) -> Any:
+    from airflow.sdk.serde import deserialize
+
+    return deserialize(value)
+
+
+def outlet_events(context: Any) -> dict[Any, Any]:
+    """What a task has said of the assets that it updates."""
+    events: dict[Any, Any] = context["outlet_events"]._dict
+    return events
+
+
+class _Relayed:
+    """A fork asks Airflow through its parent. Killed halfway through a message of its own, it
+    would leave the line to the supervisor garbled.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._lock = channel, threading.Lock()
+
+    def send(self, msg: Any) -> Any:
+        from trident_flows.workers import transport
+
+        with self._lock:
+            self._channel.send("airflow", None, transport.pack(msg))
+            _, has_failed, payload = self._channel.receive()
+        if has_failed:
+            raise transport.load_error(payload)
+        return transport.unpack(payload)
+
+    async def asend(self, msg: Any) -> Any:
+        return await asyncio.to_thread(self.send, msg)
+
+
+def ask_through(channel: Channel) -> None:
+    """In a fork."""
+    from airflow.sdk.execution_time import task_runner
+
+    task_runner.SUPERVISOR_COMMS = _Relayed(channel)
+
+
+def relay(channel: Sender, _kind: str, _body: Any, request: Payload) -> None:
+    """In its parent."""
+    from airflow.sdk.execution_time import task_runner
+
+    from trident_flows.workers import transport
+
+    try:
+        answer = task_runner.SUPERVISOR_COMMS.send(transport.unpack(request))
+        has_failed, payload = False, transport.pack(answer)
+    except Exception as error:
+        has_failed, payload = True, transport.dump_error(error)
+    with suppress(OSError):  # It has died meanwhile.
+        channel.send("airflow", has_failed, payload)
+
+
+def follow_pod(
+    task: Any,
+    before_creation: Callable[[Any], None],
+    after_creation: Callable[[Any], None],
+    before_cleanup: Callable[[Any], None],
+) -> None:
+    """Of one `KubernetesPodOperator`. Its callbacks do not fire when the wait for a pod fails."""
+    create, clean_up = task.get_or_create_pod, task.cleanup
+
+    def get_or_create_pod(pod_request_obj: Any, context: Any) -> Any:
+        before_creation(pod_request_obj)
+        pod = create(pod_request_obj=pod_request_obj, context=context)
+        after_creation(pod)
+        return pod
+
+    def cleanup(pod: Any, remote_pod: Any, *args: Any, **kwargs: Any) -> Any:
+        before_cleanup(remote_pod or pod)
+        return clean_up(pod, remote_pod, *args, **kwargs)
+
+    vars(task).update(get_or_create_pod=get_or_create_pod, cleanup=cleanup)

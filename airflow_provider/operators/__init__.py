@@ -1,0 +1,27 @@
+"""Operators. Making one touches no store, and each is imported only when it is asked for."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from airflow_provider.operators.balanced import TridentBalancedGroup
+    from airflow_provider.operators.drift import TridentDriftCheckOperator
+    from airflow_provider.operators.plan import TridentPlanOperator
+    from airflow_provider.operators.pod import TridentKubernetesPodOperator
+    from airflow_provider.operators.python import TridentPythonOperator
+
+__all__ = [
+    "TridentBalancedGroup",
+    "TridentDriftCheckOperator",
+    "TridentKubernetesPodOperator",
+    "TridentPlanOperator",
+    "TridentPythonOperator",
+]
+
+_HOMES = dict(zip(__all__, ("balanced", "drift", "pod", "plan", "python"), strict=True))
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,99 @@
+"""The task group that maps a function over items in balanced chunks."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from airflow.providers.common.compat.sdk import TaskGroup, XComArg
+
+from airflow_provider.balanced.operators import (
+    Fan,
+    GatherOperator,
+    PlanChunksOperator,
+    RunChunkOperator,
+)
+from trident_flows.fanout.options import Options, as_list
+from trident_flows.model.errors import SettingError
+from trident_flows.task.spec import TaskSpec, default_name
+
+# Planning measures the items and calls the user's functions, so it runs where the chunks do.
+_PLACING = ("queue", "executor", "retries", "retry_delay", "owner")
+
+
+class TridentBalancedGroup(TaskGroup):  # type: ignore[misc]
+    """Calls a function on each item, in mapped tasks that each take a chunk of them.
+
+    Its `output` is the list of results, in the order of the items.
+
+    Args:
+        python_callable: A function, or one under `@task`. Each item is its first argument.
+        items: A list, or a task's output.
+        group_id: By default, the function's name.
+        op_kwargs: Arguments that every call gets. They are templated.
+        split: Gives the parts of an item that is too slow or too large, the same each time.
+        merge: Gives an item's result from the list of its parts' results.
+        load: Gives estimates for an item: any of `seconds`, `memory`, `gpu_memory` and `bytes`.
+        concurrency: The most chunks that run at once. By default, what the DAG allows.
+        kwargs: For the tasks that run chunks, as for `TridentPythonOperator`.
+    """
+
+    def __init__(
+        self,
+        python_callable: Any,
+        items: Any,
+        *,
+        group_id: str | None = None,
+        op_kwargs: Mapping[str, Any] | None = None,
+        split: Callable[[Any], Iterable[Any]] | None = None,
+        merge: Callable[[list[Any]], Any] | None = None,
+        load: Callable[[Any], Mapping[str, Any]] | None = None,
+        concurrency: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        function, kwargs, op_kwargs = _unwrapped(python_callable, kwargs, op_kwargs)
+        options = Options(split, merge, load, None, concurrency)
+        items = items if isinstance(items, XComArg) else as_list(items)
+        name = group_id or kwargs.pop("task_id", None) or default_name(function).rpartition(".")[2]
+        kwargs.pop("task_id", None)
+        super().__init__(group_id=name, **({"dag": kwargs["dag"]} if "dag" in kwargs else {}))
+        if next(self.iter_mapped_task_groups(), None):
+            raise SettingError(f"{name} cannot be inside a mapped group: Airflow cannot nest maps")
+        roles = ("plan", "run", "replan", "run_rest", "gather")
+        fan = Fan(function, items, options, {role: self.child_id(role) for role in roles})
+        own: dict[str, Any] = {"fan": fan, "task_group": self, "dag": self.dag}
+        own |= {key: kwargs[key] for key in _PLACING if key in kwargs}
+        first = {"trigger_rule": kwargs.pop("trigger_rule")} if "trigger_rule" in kwargs else {}
+        # An empty wave is skipped, and what follows it must still run.
+        later: dict[str, Any] = own | {"trigger_rule": "none_failed"}
+        if not TaskSpec.of(function):
+            kwargs.setdefault("history_name", f"{self.dag.dag_id}.{self.group_id}")
+        if concurrency:
+            kwargs["max_active_tis_per_dagrun"] = concurrency
+        kwargs |= own | {"python_callable": function, "op_kwargs": op_kwargs}
+
+        def wave(role: str, planner: PlanChunksOperator) -> Any:
+            return RunChunkOperator.partial(task_id=role, **kwargs).expand(chunk=planner.output)
+
+        plan = PlanChunksOperator(
+            task_id="plan", op_kwargs=op_kwargs, is_first=True, **own, **first
+        )
+        replan = PlanChunksOperator(task_id="replan", op_kwargs=op_kwargs, is_first=False, **later)
+        gather = GatherOperator(task_id="gather", **later)
+        wave("run", plan) >> replan
+        wave("run_rest", replan) >> gather
+        if isinstance(items, XComArg):
+            XComArg.apply_upstream_relationship(plan, items)
+        self.output = gather.output
+
+
+def _unwrapped(
+    target: Any, kwargs: dict[str, Any], op_kwargs: Any
+) -> tuple[Callable[..., Any], dict[str, Any], Any]:
+    """What `@task` and its `partial` were given holds for the chunks."""
+    if getattr(type(target), "_airflow_is_task_decorator", False):
+        if target.operator_class.custom_operator_name not in ("@task", "@task.trident"):
+            kind = target.operator_class.custom_operator_name
+            raise SettingError(f"only @task and @task.trident can be balanced, not {kind}")
+        kwargs, target = {**target.kwargs, **kwargs}, target.function
+    if not callable(target):
+        raise SettingError(f"python_callable={target!r} must be a function")
+    return target, kwargs, {**kwargs.pop("op_kwargs", {}), **(op_kwargs or {})}

@@ -1,0 +1,65 @@
+"""The operator that launches a sized pod."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+try:
+    from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
+except ModuleNotFoundError as error:
+    raise ImportError(
+        "TridentKubernetesPodOperator needs Airflow's Kubernetes provider: install Trident with "
+        "its 'airflow-kubernetes' extra"
+    ) from error
+
+from airflow_provider.explanation import TridentLink
+from airflow_provider.pod_launch import PodLaunch, node_pools_of
+from airflow_provider.subject import check_options, subject_of
+
+
+class TridentKubernetesPodOperator(KubernetesPodOperator):  # type: ignore[misc]
+    """A `KubernetesPodOperator` whose every try and map index is sized from history.
+
+    Args:
+        history_name: By default `dag_id.task_id`.
+        memory, cpus, max_memory, gpus, gpu_memory: As for `@trident_task`. The container's own
+            requests outrank `memory` and `cpus`.
+        input_size: This pod's input in bytes: a number, a template, or a function that takes
+            names from Airflow's context. By default, the files that `arguments` name.
+        limits: With "keep", the memory limit stays until the task outgrows it. With "match", it
+            follows the request. By default `[trident] limits`.
+        node_pools: Dictionaries of `name`, `cpus` and `memory` for one node, and if need be
+            `gpus`, `gpu_memory`, `price`, `node_selector`, `tolerations` and `gpu_resource`.
+    """
+
+    sized_by_trident = True
+    operator_extra_links = (TridentLink(),)
+    template_fields: Sequence[str] = (*KubernetesPodOperator.template_fields, "input_size")
+
+    def __init__(
+        self,
+        *,
+        history_name: str | None = None,
+        memory: str | int | None = None,
+        cpus: str | float | None = None,
+        max_memory: str | int | None = None,
+        gpus: float | None = None,
+        gpu_memory: str | int | None = None,
+        input_size: Callable[..., float | None] | int | str | None = None,
+        limits: Literal["keep", "match"] | None = None,
+        node_pools: Sequence[Mapping[str, Any]] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.history_name, self.input_size, self.limits = history_name, input_size, limits
+        self.memory, self.cpus, self.max_memory = memory, cpus, max_memory
+        self.gpus, self.gpu_memory, self.node_pools = gpus, gpu_memory, node_pools
+        check_options(self)
+        node_pools_of(self)
+
+    def execute(self, context: Any) -> Any:
+        PodLaunch(subject_of(self), context).follow()
+        return super().execute(context)
+
+    def resume_execution(self, next_method: str, next_kwargs: Any, context: Any) -> Any:
+        PodLaunch(subject_of(self), context).follow()
+        return super().resume_execution(next_method, next_kwargs, context)

@@ -1,0 +1,51 @@
+"""The operator that runs a Python callable under its grant."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from airflow.providers.standard.operators.python import PythonOperator
+
+from airflow_provider.explanation import TridentLink
+from airflow_provider.subject import check_options
+
+
+class TridentPythonOperator(PythonOperator):  # type: ignore[misc]
+    """A `PythonOperator` that is sized from history, and rerun larger if it runs out of memory.
+
+    Args:
+        history_name: By default `dag_id.task_id`, or the name that `@trident_task` gives.
+        memory, cpus, max_memory, gpus, gpu_memory, input_size, oom_retries: As for
+            `@trident_task`, which they outrank.
+        limits: With "keep", the callable may outgrow its grant, up to `max_memory`. With "match",
+            it is stopped at its grant. By default `[trident] limits`.
+    """
+
+    sized_by_trident = True
+    operator_extra_links = (TridentLink(),)
+
+    def __init__(
+        self,
+        *,
+        history_name: str | None = None,
+        memory: str | int | None = None,
+        cpus: str | float | None = None,
+        max_memory: str | int | None = None,
+        gpus: float | None = None,
+        gpu_memory: str | int | None = None,
+        input_size: Callable[..., float | None] | int | None = None,
+        oom_retries: int | None = None,
+        limits: Literal["keep", "match"] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.history_name, self.input_size, self.limits = history_name, input_size, limits
+        self.memory, self.cpus, self.max_memory = memory, cpus, max_memory
+        self.gpus, self.gpu_memory, self.oom_retries = gpus, gpu_memory, oom_retries
+        check_options(self)
+
+    def execute(self, context: Any) -> Any:
+        from airflow_provider.sized_call import run_sized
+
+        context.update(self.op_kwargs, templates_dict=self.templates_dict)
+        execute, kwargs = super().execute, self.determine_kwargs(context)
+        return run_sized(context, self.op_args, kwargs, lambda: execute(context))

@@ -1,0 +1,54 @@
+"""Prepares each task as its DAG is parsed. It touches no store, and no task that is not ours."""
+
+from typing import Any
+
+from airflow_provider import config
+from airflow_provider.compat import dags
+from airflow_provider.safety import harmless
+from trident_flows.model.errors import SettingError
+
+
+def prepare(task: Any) -> None:
+    """Only a wrong option of the task's own is an error."""
+    subject = None
+    try:
+        if _may_be_ours(task):
+            from airflow_provider.subject import subject_of
+
+            subject = subject_of(task)
+    except Exception as error:
+        if isinstance(error, SettingError) and _has_own_options(task):
+            raise SettingError(f"task {task.task_id!r}: {error}") from None
+        with harmless("tasks run as declared"):
+            raise
+    if subject and subject.mode != "off":
+        with harmless("tasks run as declared"):
+            from airflow_provider.stamp import put_stamp
+
+            _take_over_decorated(task)
+            put_stamp(subject)
+
+
+def _has_own_options(task: Any) -> bool:
+    return dags.is_our_operator(task) or "trident" in (task.executor_config or {})
+
+
+def _may_be_ours(task: Any) -> bool:
+    is_decorated = hasattr(dags.argument(task, "python_callable"), "__trident__")
+    return is_decorated or _has_own_options(task) or config.profiles_every_task()
+
+
+def _take_over_decorated(task: Any) -> None:
+    from airflow_provider.explanation import TridentLink
+    from trident_flows.task.spec import TaskSpec
+
+    spec = TaskSpec.of(dags.argument(task, "python_callable"))
+    if spec and dags.is_a(task, "PythonOperator") and not dags.is_our_operator(task):
+        spec.runner = _run
+        task.operator_extra_links = (*task.operator_extra_links, TridentLink())
+
+
+def _run(*arguments: Any) -> Any:
+    from airflow_provider.sized_call import run_decorated
+
+    return run_decorated(*arguments)

@@ -1,0 +1,60 @@
+"""Samples a pod from the cluster's metrics, for images that have no Trident inside."""
+
+import statistics
+import threading
+from dataclasses import replace
+from typing import Any
+
+from trident_flows.model.errors import warn_once
+from trident_flows.model.records import Attempt
+
+# Briefly at first, so that a short pod is seen at all.
+FIRST_WAIT_S, LONGEST_WAIT_S = 0.5, 5.0
+
+
+class PodMetrics:
+    """Starts when made."""
+
+    def __init__(self, api_client: Any, namespace: str, pod: str, container: str) -> None:
+        self._memory = 0
+        self._cores: list[float] = []
+        self._is_over = threading.Event()
+        arguments = (api_client, namespace, pod, container)
+        threading.Thread(target=self._poll, args=arguments, daemon=True).start()
+
+    def stop(self) -> None:
+        self._is_over.set()
+
+    def add_to(self, ended: Attempt) -> Attempt:
+        if ended.peak_method or not self._memory:
+            return ended
+        return replace(
+            ended,
+            peak_memory_bytes=max(self._memory, ended.peak_memory_bytes or 0),
+            cpu_seconds=statistics.fmean(self._cores) * (ended.runtime_s or 0),
+            peak_method="metrics",
+        )
+
+    def _poll(self, api_client: Any, namespace: str, pod: str, container: str) -> None:
+        from kubernetes.client import CustomObjectsApi
+        from kubernetes.utils import parse_quantity
+
+        read, wait = CustomObjectsApi(api_client).get_namespaced_custom_object, FIRST_WAIT_S
+        while not self._is_over.wait(wait):
+            wait = min(2 * wait, LONGEST_WAIT_S)
+            try:
+                found = read(
+                    "metrics.k8s.io", "v1beta1", namespace, "pods", pod, _request_timeout=5
+                )
+                [usage] = [
+                    each["usage"] for each in found["containers"] if each["name"] == container
+                ]
+                self._cores.append(float(parse_quantity(usage["cpu"])))
+                self._memory = max(self._memory, int(parse_quantity(usage["memory"])))
+            except Exception as error:  # A pod has no metrics until it has run for a while.
+                if getattr(error, "status", None) == 403:
+                    warn_once(
+                        "metrics",
+                        "may not read this pod's metrics: allow get on pods.metrics.k8s.io",
+                    )
+                    return

@@ -1,0 +1,81 @@
+"""The pods that `KubernetesExecutor` runs tasks in. All of this runs in the scheduler."""
+
+import copy
+import json
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from airflow_provider import config
+from airflow_provider.stamp import Stamp
+from trident_flows.model.records import Heartbeat, Launch, Status
+
+# It carries a try from the scheduler that prepared it to the one that makes its pod.
+ANNOTATION = "trident-flows/try"
+BASE_CONTAINER = "base"
+
+
+def annotate(instance: Any, note: dict[str, Any]) -> None:
+    from kubernetes.client import V1ObjectMeta, V1Pod
+
+    settings = dict(instance.executor_config or {})
+    pod = copy.deepcopy(settings.get("pod_override")) or V1Pod()
+    pod.metadata = pod.metadata or V1ObjectMeta()
+    pod.metadata.annotations = {**(pod.metadata.annotations or {}), ANNOTATION: json.dumps(note)}
+    instance.executor_config = settings | {"pod_override": pod}
+
+
+def size(pod: Any) -> None:
+    """Only here is the pod template's own request known."""
+    if not (text := (pod.metadata.annotations or {}).pop(ANNOTATION, None)):
+        return
+    from airflow_provider import asking
+    from airflow_provider.pods import Container
+    from trident_flows.advisor.question import Question
+    from trident_flows.advisor.recorder import start_record
+    from trident_flows.model.log import logger
+
+    note, container = json.loads(text), Container(pod, BASE_CONTAINER)
+    container.select_nodes(note.get("node_selector") or {})
+    if "stamp" not in note:
+        return
+    stamp, known = Stamp.decode(note["stamp"]), note["known"]
+    declared, answer = container.written.declare(stamp.declared), None
+    try:
+        if stamp.applies:
+            launch = Launch(declared, stamp.fingerprint, known["input_bytes"], known["pipeline"])
+            bounds = container.bounds(declared, config.sizing().ceiling_bytes)
+            question = asking.for_try(
+                Question(replace(launch, at=time.time()), bounds),
+                known["task_run_id"],
+                known["try_number"],
+                note["max_tries"],
+                stamp.matches_limits,
+            )
+            [answer] = asking.in_scheduler.ask([question], [stamp.pin])
+            container.resize(declared, answer, stamp.matches_limits, bounds)
+            reasons = "; ".join([*answer.advice.reasons, *container.notes])
+            pod.metadata.annotations["trident-flows/why"] = reasons
+            logger.info("Trident: pod %s: %s", pod.metadata.name, reasons)
+    finally:
+        container.hand_over(
+            start_record(declared, fingerprint=stamp.fingerprint, **known), answer, None
+        )
+
+
+def record_kill(fetch: Callable[[float], Any]) -> None:
+    """The kernel may have taken the pod's monitor too, so only the kubelet knows the cause."""
+    from airflow_provider import asking
+    from airflow_provider.pods import Container
+    from trident_flows.advisor.recorder import recorder_for
+
+    container = Container(fetch(config.sizing().deadline_s), BASE_CONTAINER)
+    ended = container.ended(started) if (started := container.started()) else None
+    if started and ended and ended.status is Status.OOM:
+        recorder = recorder_for(asking.in_scheduler.store())
+        recorder.record(replace(started, started=ended.started))
+        recorder.record(
+            Heartbeat(ended.id, ended.time, ended.peak_memory_bytes, None, Status.OOM, ended.error)
+        )
+        recorder.send_soon()

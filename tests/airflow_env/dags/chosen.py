@@ -1,0 +1,96 @@
+import asyncio
+import os
+import signal
+import time
+from datetime import timedelta
+
+from airflow.sdk import Asset, Metadata, Variable, dag, get_current_context, task
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
+
+from airflow_provider.operators import TridentPythonOperator
+from trident_flows import current_grant, trident_task
+
+MIB = 2**20
+TIGHT = {"memory": "300Mi", "max_memory": "1200Mi"}
+
+
+def eat(mib):
+    kept = [(b"x" * 10 * MIB, time.sleep(0.01)) for _ in range(mib // 10)]
+    return len(kept) and current_grant().memory_bytes
+
+
+@dag
+def recovers():
+    task.trident(eat, task_id="stopped", limits="match", **TIGHT)(300)
+    TridentPythonOperator.partial(
+        task_id="classic", python_callable=eat, limits="match", **TIGHT
+    ).expand(op_args=[[10], [300]])
+
+    @task
+    @trident_task(name="raises", tune={"width": (2, 16)}, **TIGHT)
+    def raises(width=99):
+        if current_grant().memory_bytes < 500 * MIB:
+            raise MemoryError
+        return current_grant().applied and width < 16  # Tuned, and less after the OOM.
+
+    raises()
+
+
+@dag
+def hopeless():
+    task.trident(eat, task_id="too_big", memory="200Mi", max_memory="300Mi")(400)
+    task.trident(eat, task_id="once", limits="match", oom_retries=0, **TIGHT)(300)
+
+
+@dag
+def features():
+    report = Asset("report")
+
+    @task.trident(multiple_outputs=True, map_index_template="{{ label }}")
+    def talks(word, ti=None):
+        print("printed in the fork")
+        ti.xcom_push(key="early", value=Variable.get("word"))
+        get_current_context()["label"] = word.upper()
+        return {"word": word, "threads": os.environ["OMP_NUM_THREADS"]}
+
+    @task.trident(outlets=[report], cpus=1)
+    def emits():
+        yield Metadata(report, {"threads": os.environ["OMP_NUM_THREADS"]})
+
+    @task.trident
+    async def awaits():
+        await asyncio.sleep(0)
+        return "awaited"
+
+    @task.branch
+    @trident_task(name="picks")
+    def picks():
+        return "skips"
+
+    @task.trident
+    def skips():
+        raise AirflowSkipException
+
+    @task.trident(retries=3)
+    def fails():
+        raise AirflowFailException("no retry for this")
+
+    @task.trident
+    def dies():
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    @task.trident(execution_timeout=timedelta(seconds=12))
+    def overruns(ti=None):
+        ti.xcom_push(key="pid", value=os.getpid())
+        time.sleep(300)
+
+    @task
+    @trident_task(name="advised", mode="advise", memory="1Gi")
+    def advised():
+        return current_grant().applied
+
+    talks.expand(word=["a", "b"]), emits(), awaits(), fails(), dies(), overruns(), advised()
+    picks() >> [skips(), task(lambda: None, task_id="not_picked")()]
+
+
+recovers(), hopeless(), features()

@@ -1,0 +1,43 @@
+import os
+import time
+from datetime import timedelta
+from pathlib import Path
+
+from airflow.sdk import dag, task
+from airflow.sdk.exceptions import AirflowSkipException
+
+from airflow_provider.operators import TridentBalancedGroup
+from trident_flows.splitting import merge_sequences, split_sequence
+
+HOME = Path(os.environ["AIRFLOW_HOME"])
+
+
+def note(name, *words):
+    with (HOME / name).open("a") as log:
+        print(*words, file=log)
+
+
+@dag
+def fan_outs():
+    @task.trident(retries=1, retry_delay=timedelta(0), max_memory="500Mi", input_size=1)
+    def moody(part, ti=None):
+        if part == [7] and ti.try_number == 1:
+            raise KeyError("not yet")
+        if part == [8]:
+            raise AirflowSkipException
+        held = [(b"x" * 10 * 2**20, time.sleep(0.005)) for _ in part]
+        note("moody", *part)
+        return part[: len(held)]
+
+    def slow(text):
+        time.sleep(1)
+        note("slow", text)
+        return text
+
+    items = [*([n] for n in range(20)), list(range(100, 150)), ["{{ ds }}"]]
+    TridentBalancedGroup(moody, items, split=split_sequence, merge=merge_sequences, concurrency=1)
+    TridentBalancedGroup(slow, map(str, range(16)), concurrency=2)
+    TridentBalancedGroup(str, [], group_id="empty")
+
+
+fan_outs()

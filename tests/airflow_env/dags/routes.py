@@ -1,0 +1,51 @@
+"""No task here uses Trident's operators or decorator."""
+
+import os
+import signal
+import time
+from datetime import timedelta
+
+from airflow.providers.standard.operators.bash import BashOperator
+from airflow.sdk import dag, task
+
+
+def nothing(task_id, **options):
+    return BashOperator(task_id=task_id, bash_command="true", **options)
+
+
+@dag
+def routes():
+    nothing("plain"), nothing("pinned"), nothing("huge"), nothing("routed_by_policy")
+    nothing("guarded", pool="database", queue="mine")
+    nothing("weighted", pool_slots=2)
+    nothing("listed", pool="database")
+    nothing("opted_in", queue="mine", executor_config={"trident": {"opt_in": True}})
+    nothing("opted_out", executor_config={"trident": {"exclude": True}})
+
+
+@dag
+def by_input():
+    @task
+    def texts():
+        return ["x" * 1000, "x" * 20_000]
+
+    @task
+    def count(text, day):
+        return len(text)
+
+    count.partial(day="{{ run_id }}").expand(text=texts())
+
+
+@dag(default_args={"executor": "CeleryExecutor", "retries": 1, "retry_delay": timedelta(0)})
+def on_celery():
+    @task
+    def killed_once(ti=None):
+        if ti.try_number == 1:
+            time.sleep(2)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return os.environ["WORKER_QUEUE"]
+
+    killed_once()
+
+
+routes(), by_input(), on_celery()

@@ -1,0 +1,130 @@
+"""On a real Kubernetes API server. The stand-in kubelet really runs, and limits, each pod."""
+
+import pytest
+from cluster import records
+from support import GIB, MIB, attempt, store
+
+from trident_flows.model.units import parse_memory
+
+pytestmark = [pytest.mark.timeout(400), pytest.mark.usefixtures("same_store")]
+
+
+def memory(platform, section, **labels):
+    return [parse_memory(each[section]["memory"]) for each in platform.kubelet.resources(**labels)]
+
+
+def test_the_second_run_of_an_unedited_dag_gets_smaller_worker_pods(platform):
+    first, states = platform.run("worker_pods")
+    assert states == {"eat": "success"}
+    learnt = records(first, 3)
+    assert {(a.status, a.declared_memory_bytes) for a in learnt} == {("succeeded", 2 * GIB)}
+    assert all(a.peak_memory_bytes > 250 * MIB for a in learnt), "the supervisor counts too"
+    second, _ = platform.run("worker_pods")
+    requests = memory(platform, "requests", dag_id="worker_pods")
+    assert requests[:3] == [2 * GIB] * 3
+    assert all(max(a.peak_memory_bytes for a in learnt) < size < GIB for size in requests[3:])
+    assert set(memory(platform, "limits", dag_id="worker_pods")) == {3 * GIB}
+    assert platform.kubelet.resources(dag_id="worker_pods")[-1]["requests"]["cpu"] != "2"
+    assert sorted(a.granted_memory_bytes for a in records(second, 3)) == sorted(requests[3:])
+
+
+def test_a_killed_worker_pod_is_retried_larger_and_a_last_try_teaches_the_next_run(platform):
+    if not platform.is_limited:
+        pytest.skip("may not create a cgroup v1 group")
+    run_id, states = platform.run("worker_kills")
+    assert states == {"retried": "success", "last_try": "failed"}
+    assert sorted((a.task, a.try_number, a.status, a.error) for a in records(run_id, 3)) == [
+        ("worker_kills.last_try", 1, "oom", "OOMKilled"),
+        ("worker_kills.retried", 1, "oom", "OOMKilled"),
+        ("worker_kills.retried", 2, "succeeded", None),
+    ]
+    assert memory(platform, "requests", task_id="retried", team="mine")[1] >= 1200 * MIB
+    assert set(platform.run("worker_kills")[1].values()) == {"success"}
+    assert memory(platform, "limits", task_id="last_try") == [600 * MIB, 1800 * MIB]
+    assert len(platform.kubelet.find(task_id="retried")) == 3, "the raised limit is remembered"
+
+
+def test_a_policys_figure_stays_and_a_chosen_task_takes_its_pod_as_its_grant(platform):
+    for name in ("set_by_policy", "chosen"):
+        store(attempt(500, task=f"worker_choices.{name}") for _ in range(10))
+    run_id, states = platform.run("worker_choices")
+    assert set(states.values()) == {"success"}
+    [pod] = platform.kubelet.find(task_id="set_by_policy", policy="ran")
+    assert pod["spec"]["containers"][0]["resources"]["requests"]["memory"] == "1111Mi"
+    assert pod["spec"]["nodeSelector"] == {"pool": "big"}
+    [record] = records(run_id, 1, "worker_choices.chosen")
+    assert [record.granted_memory_bytes] == memory(platform, "requests", task_id="chosen")
+    assert 500 * MIB < record.granted_memory_bytes < GIB
+
+
+def test_an_unedited_pod_operator_learns_from_metrics_and_grows_after_a_kill(platform):
+    if not platform.is_limited:
+        pytest.skip("may not create a cgroup v1 group")
+    store(attempt(160, task="stock_pods.metered") for _ in range(10))
+    run_id, states = platform.run("stock_pods")
+    assert set(states.values()) == {"success"}
+    [metered] = records(run_id, 1, "stock_pods.metered")
+    assert metered.peak_method == "metrics"
+    assert 150 * MIB < metered.peak_memory_bytes < 175 * MIB
+    assert memory(platform, "requests", task_id="metered")[0] < 400 * MIB
+    assert memory(platform, "limits", task_id="metered") == [3 * GIB]
+    assert [a.status for a in records(run_id, 2, "stock_pods.killed")] == ["oom", "succeeded"]
+    assert memory(platform, "requests", task_id="killed") == [100 * MIB, 400 * MIB]
+    assert {each["queue"] for each in platform.finish("stock_pods", run_id)} == {"default"}
+
+
+def test_each_map_index_gets_its_own_size_and_node_pool(platform):
+    run_id, _ = platform.run("pods")
+    small, large = sorted(records(run_id, 2), key=lambda a: a.input_bytes)
+    assert 47 * MIB < small.peak_memory_bytes < 130 * MIB, "the pod's, not the launcher's"
+    assert 381 * MIB < large.peak_memory_bytes < 470 * MIB
+    store(
+        attempt(
+            a.peak_memory_bytes / MIB,
+            task=a.task,
+            input_bytes=a.input_bytes,
+            fingerprint=a.fingerprint,
+        )
+        for a in (small, large) * 3
+    )
+    run_id, states = platform.run("pods")
+    assert states == {"convert": "success"}
+    for index, (pool, learnt) in enumerate((("small", small), ("large", large))):
+        pod = platform.kubelet.find(dag_id="pods", map_index=str(index))[-1]
+        assert pod["spec"]["nodeSelector"] == {"pool": pool}
+        entry = platform.xcom("pods", run_id, "convert", "trident", index)
+        assert (
+            entry["memory_bytes"]
+            == memory(platform, "requests", dag_id="pods", map_index=str(index))[-1]
+        )
+        assert learnt.peak_memory_bytes < entry["memory_bytes"] < 1.5 * learnt.peak_memory_bytes
+        assert (entry["pool"], entry["attempts"][0]["status"]) == (pool, "succeeded")
+
+
+def test_our_pod_operator_reads_every_ending_and_places_gpus(platform):
+    platform.launch("triggerer", ["triggerer", "--skip-serve-logs"])
+    run_id, states = platform.run("own_pods")
+    assert states == {
+        **dict.fromkeys(("inside", "evicted", "deferred", "gpu"), "success"),
+        **dict.fromkeys(("fails", "nowhere"), "failed"),
+    }
+    found = {(a.task.partition(".")[2], a.try_number): a for a in records(run_id, 6)}
+    assert 200 * MIB < found["inside", 1].peak_memory_bytes < 260 * MIB
+    assert 100 * MIB < found["deferred", 1].peak_memory_bytes < 180 * MIB
+    assert platform.xcom("own_pods", run_id, "deferred", "trident").keys() >= {
+        "reasons",
+        "attempts",
+    }
+    assert (found["fails", 1].status, found["fails", 1].error) == ("failed", "exit code 1")
+    assert (found["evicted", 1].status, found["evicted", 1].error) == ("oom", "Evicted")
+    assert memory(platform, "requests", task_id="evicted")[1] == 600 * MIB
+    [gpu] = platform.kubelet.find(task_id="gpu")
+    assert gpu["spec"]["nodeSelector"] == {"gpu": "a100"}
+    assert {"key": "gpu", "operator": "Exists", "effect": "NoSchedule"} in gpu["spec"][
+        "tolerations"
+    ]
+    resources = gpu["spec"]["containers"][0]["resources"]
+    assert (resources["limits"], resources["requests"]["cpu"]) == ({"nvidia.com/gpu": "1"}, "2")
+    assert not platform.kubelet.find(task_id="nowhere")
+    assert len(platform.tries("own_pods", run_id, "nowhere")) == 1
+    assert "it needs 2 gpus and a node has 1" in platform.log("own_pods", run_id, "nowhere")

@@ -1,0 +1,84 @@
+"""The report inside a real Airflow's UI, and the doctor's view of Airflow."""
+
+import json
+import os
+import subprocess
+import sys
+
+import httpx
+import public_names
+import pytest
+from browser import chromium, emulate, texts
+from cluster import environment
+from support import run_script, wait_until
+
+pytestmark = pytest.mark.timeout(400)
+
+
+def test_only_those_who_are_logged_in_see_the_report(cluster):
+    cluster.run("planned")
+    url = str(cluster.api.base_url).rstrip("/")
+    with httpx.Client(base_url=url, trust_env=False, follow_redirects=True) as stranger:
+        assert stranger.get("/trident/").status_code == 401
+        forged = {"Authorization": "Bearer made.up.token"}
+        assert stranger.get("/trident/", headers=forged).status_code in (401, 403)
+        assert stranger.get("/trident/openapi.json").status_code == 404
+    wait_until(lambda: cluster.api.get("/trident/").status_code != 202, 200, every=1)
+    assert "Saved so far" in cluster.api.get("/trident/").raise_for_status().text
+    with chromium() as browser:
+        emulate(browser)
+        browser.get(url)
+        wait_until(lambda: browser.find_elements("name", "password"), 90)
+        browser.find_element("name", "username").send_keys("admin")
+        browser.find_element("name", "password").send_keys(cluster.password() + "\n")
+        link = wait_until(lambda: browser.find_elements("css selector", "a[href$='/trident']"), 90)
+        link[0].click()
+        frames = wait_until(lambda: browser.find_elements("css selector", "iframe"))
+        browser.switch_to.frame(frames[0])
+        wait_until(lambda: texts(browser, "nav [aria-current]") == ["Overview"], 90)
+        if folder := os.environ.get("SCREENSHOTS"):
+            browser.save_screenshot(f"{folder}/airflow.png")
+        runs = browser.execute_script("return report.runs")
+    assert any(run["plan"] and run["bottleneck"] for run in runs if run["pipeline"] == "planned")
+
+
+def test_a_user_who_may_read_only_some_dags_is_refused(cluster, tmp_path):
+    cluster.run("balanced")
+    source = """
+        from unittest import mock
+        from airflow.api_fastapi.app import create_auth_manager, get_auth_manager
+        from airflow.api_fastapi.auth.managers.simple.user import SimpleAuthManagerUser
+        from airflow_provider.compat.api import reads_every_dag
+
+        create_auth_manager()
+        viewer = SimpleAuthManagerUser(username="a", role="viewer")
+        assert reads_every_dag(viewer)
+        assert not reads_every_dag(SimpleAuthManagerUser(username="b", role=None))
+        some = mock.Mock(return_value={"balanced"})
+        with mock.patch.object(get_auth_manager(), "get_authorized_dag_ids", some):
+            print("some:", reads_every_dag(viewer))
+    """
+    assert "some: False" in run_script(tmp_path, source, env=cluster.environment).stdout
+
+
+def doctor(env):
+    line = [sys.executable, "-m", "trident_flows", "doctor", "--format", "json"]
+    done = subprocess.run(line, env=env, capture_output=True, text=True)
+    assert "hunter2" not in done.stdout + done.stderr
+    return done.returncode, [row for row in json.loads(done.stdout) if "airflow" in row["check"]]
+
+
+def test_the_doctor_follows_airflows_connection_and_refuses_a_misspelt_key(cluster, tmp_path):
+    code, rows = doctor(cluster.environment)
+    assert code == 0 and "every task is measured" in rows[0]["detail"]
+    assert (rows[1]["check"], rows[1]["status"]) == ("airflow store", "ok")
+    code, rows = doctor(cluster.environment | {"AIRFLOW__TRIDENT__POOL": "memroy"})
+    assert code == 3 and rows[1]["detail"] == "there is no pool named 'memroy'"
+    code, rows = doctor(environment(tmp_path, trident__apply="true"))
+    assert (code, rows[1]["status"]) == (0, "warning") and "no pool or queues" in rows[1]["detail"]
+    code, [row] = doctor(environment(tmp_path, trident__aply="true"))
+    assert code == 3 and "did you mean 'apply'?" in row["detail"]
+
+
+def test_public_names():
+    public_names.check("airflow")
