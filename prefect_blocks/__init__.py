@@ -1,14 +1,44 @@
 """Trident for Prefect. The names exported here are the public API."""
 
-try:
-    import prefect  # noqa: F401
-except ModuleNotFoundError as error:
-    if error.name != "prefect":
-        raise
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+if find_spec("prefect") is None:
     raise ModuleNotFoundError(
         "prefect_blocks needs Prefect: install Trident with its 'prefect' extra", name="prefect"
-    ) from None
+    )
 
-from prefect_blocks.runner import TridentTaskRunner
+if TYPE_CHECKING:
+    from prefect_blocks.balanced.mapping import balanced_map
+    from prefect_blocks.config import TridentConfig
+    from prefect_blocks.deployments.block import TridentDeployment
+    from prefect_blocks.deployments.step import current_sizes
+    from prefect_blocks.runner import TridentTaskRunner
 
-__all__ = ["TridentTaskRunner"]
+__all__ = [
+    "TridentConfig",
+    "TridentDeployment",
+    "TridentTaskRunner",
+    "balanced_map",
+    "current_sizes",
+]
+
+_HOMES = {
+    "TridentConfig": "config",
+    "TridentDeployment": "deployments.block",
+    "TridentTaskRunner": "runner",
+    "balanced_map": "balanced.mapping",
+    "current_sizes": "deployments.step",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, because Prefect loads our plugin while it is itself being imported.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -8,6 +8,7 @@ from prefect.client.schemas.actions import ArtifactCreate
 from prefect.context import FlowRunContext
 from prefect.logging import get_run_logger
 
+from prefect_blocks import events
 from trident_flows.advisor.run_plan import Revision
 from trident_flows.model.records import Status
 from trident_flows.model.units import format_memory
@@ -23,6 +24,7 @@ _BASES = {
     "task": "history",
     "declared": "declaration",
     "default": "default",
+    "pinned": "pin",
 }
 
 
@@ -45,6 +47,7 @@ def publish(outcome: Outcome) -> None:
             )
     for alarm in outcome.alarms:
         log.warning("Trident: drift in %s", alarm.describe())
+        events.drift(alarm, str(context.flow_run.id))
     artifact = ArtifactCreate(
         key=KEY,
         type="markdown",
@@ -62,7 +65,7 @@ def render(outcome: Outcome) -> str:
         "# Trident",
         "",
         f"Budget: {format_memory(budget.memory_bytes)}, {budget.cpus:g} CPUs, "
-        f"{len(budget.devices)} GPUs. Most reserved at once: "
+        f"{budget.gpus} GPUs. Most reserved at once: "
         f"{format_memory(outcome.most_reserved_bytes)}. Took {outcome.seconds:.1f} s.",
         "",
         "## Outcome",

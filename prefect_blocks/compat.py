@@ -1,5 +1,6 @@
 """Every use of Prefect's private names, in one place."""
 
+import sys
 from typing import Any
 from uuid import UUID
 
@@ -10,6 +11,9 @@ from prefect.events.worker import EventsWorker
 from prefect.futures import PrefectConcurrentFuture
 from prefect.transactions import BaseTransaction
 from prefect.utilities.collections import visit_collection
+
+# Either turns Prefect's startup plugins on or off.
+PLUGIN_SWITCHES = ("PREFECT_PLUGINS_ENABLED", "PREFECT_EXPERIMENTS_PLUGINS_ENABLED")
 
 
 def new_task_run_id() -> UUID:
@@ -47,3 +51,39 @@ def local_futures(value: object) -> list[PrefectConcurrentFuture[Any]]:
 
     visit_collection(value, visit, return_data=False, context={})
     return found
+
+
+def most_workers(runner: Any) -> int | None:
+    """Of Prefect's thread pool or process pool. `None` if it has no limit."""
+    most: int | None = getattr(runner, "_max_workers", None)
+    return None if most == sys.maxsize else most
+
+
+def block_name(block: Any) -> str | None:
+    """`None` unless it was saved under a name of its own."""
+    return None if block._is_anonymous else block._block_document_name
+
+
+def becomes_the_engine() -> bool:
+    """This process prepares a run's code, then calls exec, and so runs no exit handler."""
+    return "prefect.runner._workspace_supervisor" in sys.orig_argv
+
+
+def read_for(configuration: Any) -> tuple[Any, Any]:
+    """The flow and the deployment that a worker has just read, to prepare a job."""
+    return configuration._related_objects["flow"], configuration._related_objects["deployment"]
+
+
+def docker_client(worker: Any) -> Any:
+    return worker._get_client()
+
+
+async def list_pods(worker: Any, configuration: Any, selector: str) -> list[dict[str, Any]]:
+    """As the Kubernetes API gives them, from the cluster that the worker would use."""
+    from kubernetes_asyncio.client import CoreV1Api
+
+    async with worker._get_configured_kubernetes_client(configuration) as client:
+        pods = await CoreV1Api(client).list_namespaced_pod(
+            configuration.namespace, label_selector=selector, _request_timeout=30
+        )
+        return list(client.sanitize_for_serialization(pods.items))

@@ -29,9 +29,10 @@ from prefect.utilities.timeout import timeout
 from prefect_blocks import compat
 from prefect_blocks.handoff import Handoff
 from trident_flows.model.errors import InfeasiblePlanError, warn_once
-from trident_flows.workers.channel import Channel, Payload
+from trident_flows.profiling.channel import Payload, Sender
 from trident_flows.workers.dispatcher import RunStoppedError
 from trident_flows.workers.job import Job, JobTimeoutError
+from trident_flows.workers.terms import ITEM
 from trident_flows.workers.transport import NoWorkerError, pack, unpack
 
 
@@ -45,12 +46,13 @@ class SizedEngine(SyncTaskRunEngine[Any, Any]):
         handoff: Handoff,
         on_admitted: Callable[[], None],
         submit_nested: Callable[..., PrefectConcurrentFuture[Any]],
+        is_remote: bool,
     ) -> None:
         # The worker keeps the time, so that waiting for memory does not count against the task.
         untimed = copy.copy(task)
         untimed.timeout_seconds = None
         super().__init__(task=untimed, parameters=parameters, wait_for=wait_for)
-        self._original = task
+        self._original, self._is_remote = task, is_remote
         self._job, self._handoff = job, handoff
         self._on_admitted, self._submit_nested = on_admitted, submit_nested
         job.notify = lambda message: self.logger.warning("%s", message)
@@ -118,7 +120,7 @@ class SizedEngine(SyncTaskRunEngine[Any, Any]):
         except Exception as error:
             return self._call_here(f"it or its arguments cannot be pickled ({error})")
 
-        def listen(channel: Channel, kind: str, body: Any, payload: Payload) -> None:
+        def listen(channel: Sender, kind: str, body: Any, payload: Payload) -> None:
             try:
                 self._on_message(channel, kind, body, payload, transaction)
             except Exception as error:
@@ -131,6 +133,11 @@ class SizedEngine(SyncTaskRunEngine[Any, Any]):
         except JobTimeoutError as error:
             raise TaskRunTimeoutError(str(error)) from None
         except NoWorkerError as error:
+            if self._is_remote:  # The flow's own machine may have nothing of what it needs.
+                raise NoWorkerError(
+                    f"{self.task.name} cannot run on Ray, because {error}. Its modules must be "
+                    "installed on the nodes, or sent with Ray's runtime_env."
+                ) from None
             return self._call_here(str(error))
 
     def _call_here(self, why: str) -> Any:
@@ -146,9 +153,11 @@ class SizedEngine(SyncTaskRunEngine[Any, Any]):
             self._job.release()
 
     def _on_message(
-        self, channel: Channel, kind: str, body: Any, payload: Payload, transaction: Transaction
+        self, channel: Sender, kind: str, body: Any, payload: Payload, transaction: Transaction
     ) -> None:
-        if kind == "log":
+        if kind == ITEM and self._job.terms:
+            self._job.terms.hear(body, payload)
+        elif kind == "log":
             emit_api_log(body)
         elif kind == "event":
             EventsWorker.instance().send(body)
@@ -160,7 +169,7 @@ class SizedEngine(SyncTaskRunEngine[Any, Any]):
         elif kind == "submit":
             self._submit_for_worker(channel, body, payload)
 
-    def _submit_for_worker(self, channel: Channel, task_run_id: UUID, payload: Payload) -> None:
+    def _submit_for_worker(self, channel: Sender, task_run_id: UUID, payload: Payload) -> None:
         ticket = self._job.ticket
         assert ticket is not None
 

@@ -16,18 +16,21 @@ from prefect.futures import PrefectConcurrentFuture
 from prefect.states import Cancelled
 from prefect.tasks import Task
 
-from prefect_blocks import artifact, compat
+from prefect_blocks import artifact, compat, events, ray_pools
 from prefect_blocks.engine import SizedEngine
 from prefect_blocks.handoff import Handoff
 from trident_flows.history.location import Location
 from trident_flows.model.errors import warn_once
+from trident_flows.model.records import Attempt, Status
 from trident_flows.settings import Mode
 from trident_flows.task.spec import TaskSpec, declare
 from trident_flows.workers.budget import Budget
 from trident_flows.workers.job import Job
-from trident_flows.workers.launcher import GRACE_S, Launcher
+from trident_flows.workers.launcher import GRACE_S
 from trident_flows.workers.libraries import libraries_of
 from trident_flows.workers.session import Session
+from trident_flows.workers.site import LocalSite, Site
+from trident_flows.workers.terms import Terms
 
 # A task run needs a thread from the time it stands in line. This many of each task do; the
 # rest of a large map wait behind them as plain data.
@@ -45,6 +48,8 @@ class _Submission:
     dependencies: Any
     depth: int
     order: int
+    options: dict[str, Any]
+    terms: Terms | None
     context: contextvars.Context = field(default_factory=contextvars.copy_context)
     future: "Future[State[Any]]" = field(default_factory=Future)
     upstreams: int = 1
@@ -54,7 +59,7 @@ class _Submission:
 class FlowRun:
     def __init__(
         self,
-        launcher: Launcher,
+        site: Site,
         budget: Budget,
         store: Location,
         mode: Mode,
@@ -69,7 +74,7 @@ class FlowRun:
             "pipeline": context.flow.name if context and context.flow else None,
             "run_id": str(self._flow_run.id) if self._flow_run else None,
         }
-        self.session = Session(launcher, budget, store, mode, match_limits, identifiers, risk)
+        self.session = Session(site, budget, store, mode, match_limits, identifiers, risk)
         self._handoff = Handoff()
         self._changed = threading.Condition(threading.RLock())
         self._known: dict[object, tuple[TaskSpec, tuple[str, ...]]] = {}
@@ -77,6 +82,8 @@ class FlowRun:
         self._behind: dict[str, deque[_Submission]] = {}
         self._in_line: dict[str, int] = {}
         self._is_winding_up = False
+        self.is_remote = not isinstance(site, LocalSite)
+        self._resized: set[str] = set()
 
     def submit(
         self,
@@ -86,8 +93,11 @@ class FlowRun:
         dependencies: dict[str, set[Any]] | None,
         task_run_id: UUID | None = None,
         depth: int = 0,
+        chunk_of: "tuple[Task[Any, Any], Terms] | None" = None,
     ) -> PrefectConcurrentFuture[Any]:
-        spec, libraries = self._describe(task)
+        """A chunk is sized and recorded as the task whose items it runs."""
+        described, terms = chunk_of or (task, None)
+        spec, libraries, options = self.describe(described)
         submission = _Submission(
             task,
             spec,
@@ -98,6 +108,8 @@ class FlowRun:
             dependencies,
             depth,
             next(self.session.order),
+            options,
+            terms,
         )
         future: Any = submission.future
         prefect_future: PrefectConcurrentFuture[Any]
@@ -138,15 +150,16 @@ class FlowRun:
         except Exception as problem:
             warn_once("artifact", f"the run's artifact could not be created: {problem!r}")
 
-    def _describe(self, task: "Task[Any, Any]") -> tuple[TaskSpec, tuple[str, ...]]:
+    def describe(self, task: "Task[Any, Any]") -> tuple[TaskSpec, tuple[str, ...], dict[str, Any]]:
+        """With the libraries that it uses, and the user's own options for Ray."""
         spec = TaskSpec.of(task.fn)
         # By code, because each task that a worker submits arrives as a new copy.
         key = (getattr(spec.function if spec else task.fn, "__code__", None), task.name)
         if key not in self._known:
-            name = "".join(c if c.isprintable() else " " for c in task.name).strip()[:500]
-            described = spec or TaskSpec(task.fn, declare(name or "task"))
-            self._known[key] = (described, libraries_of(task.fn))
-        return spec or self._known[key][0], self._known[key][1]
+            self._known[key] = (spec_of(task), libraries_of(task.fn))
+        spec = spec or self._known[key][0]
+        spec, options = ray_pools.with_remote_options(spec) if self.is_remote else (spec, {})
+        return spec, self._known[key][1], options
 
     def _upstream_done(self, submission: _Submission) -> None:
         spec, name = submission.spec, submission.spec.declared.task
@@ -206,8 +219,14 @@ class FlowRun:
 
     def _run_engine(self, submission: _Submission) -> "State[Any]":
         job = Job(
-            self.session, submission.spec, submission.libraries, submission.order, submission.depth
+            self.session,
+            submission.spec,
+            submission.libraries,
+            submission.order,
+            submission.depth,
+            submission.terms,
         )
+        job.on_end, job.options = self._announce, submission.options
         engine = SizedEngine(
             submission.task,
             submission.parameters,
@@ -216,8 +235,25 @@ class FlowRun:
             self._handoff,
             on_admitted=lambda: self._leave_line(submission),
             submit_nested=self.submit,
+            is_remote=self.is_remote,
         )
         return engine.run(submission.task_run_id, submission.dependencies)
+
+    def _announce(self, attempt: Attempt) -> None:
+        if attempt.status is Status.OOM:
+            events.oom(attempt)
+        # Once for each task, because a map would flood the feed.
+        is_learnt = attempt.granted_memory_bytes == attempt.recommended_memory_bytes
+        is_news = attempt.declared_memory_bytes not in (None, attempt.granted_memory_bytes)
+        if is_learnt and is_news and attempt.task not in self._resized:
+            self._resized.add(attempt.task)
+            events.resized(attempt)
+
+
+def spec_of(task: "Task[Any, Any]") -> TaskSpec:
+    """A task without `@trident_task` goes by its Prefect name."""
+    name = "".join(c if c.isprintable() else " " for c in task.name).strip()[:500]
+    return TaskSpec.of(task.fn) or TaskSpec(task.fn, declare(name or "task"))
 
 
 def _keep_client_open(future: "Future[Any]") -> None:

@@ -19,8 +19,8 @@ from prefect.transactions import BaseTransaction
 from prefect_blocks import compat
 from prefect_blocks.in_worker import Call, flow_placeholder
 from prefect_blocks.nested import NestedRunner
+from trident_flows.profiling.channel import Payload
 from trident_flows.workers import transport
-from trident_flows.workers.channel import Payload
 
 # Every worker gets a copy of the flow's parameters, so large ones go in their stored form.
 MAX_PARAMETER_BYTES = 2**20
@@ -38,8 +38,7 @@ class Handoff:
         """Call it inside the task run's context."""
         context = TaskRunContext.get()
         assert context is not None
-        # Without its parameters, which serialising would copy and convert.
-        task_context = context.model_copy(update={"parameters": {}}).serialize()
+        task_context = _serialized(context)
         task_context |= {
             "task": _without_hooks(task),
             "task_run": context.task_run,
@@ -86,8 +85,20 @@ def _flow_context() -> dict[str, Any]:
     with suppress(Exception):
         if len(cloudpickle.dumps(context.parameters)) <= MAX_PARAMETER_BYTES:
             parameters = context.parameters or {}
-    serialized = context.model_copy(update={"parameters": {}}).serialize()
-    return serialized | {"flow": flow, "flow_run": context.flow_run, "parameters": parameters}
+    own = {"flow": flow, "flow_run": context.flow_run, "parameters": parameters}
+    return _serialized(context) | own
+
+
+def _serialized(context: FlowRunContext | TaskRunContext) -> dict[str, Any]:
+    # Without its parameters, which serialising would copy and convert.
+    fields = context.model_copy(update={"parameters": {}}).serialize()
+    # As objects. To rebuild a block from its fields, each worker would import every installed
+    # Prefect integration, which takes seconds.
+    for name in ("result_storage", "metadata_storage"):
+        block = getattr(context.result_store, name, None)
+        if block is not None and "result_store" in fields and transport.can_pickle(block):
+            fields["result_store"][name] = block
+    return fields
 
 
 def _without_hooks(task_or_flow: Any) -> Any:

@@ -24,7 +24,7 @@ from prefect.transactions import Transaction
 from prefect.utilities.callables import call_with_parameters
 
 from prefect_blocks import compat, nested
-from trident_flows.workers.channel import Channel
+from trident_flows.profiling.channel import Channel
 from trident_flows.workers.stray_modules import adopt_main
 from trident_flows.workers.transport import pack
 

@@ -14,7 +14,7 @@ from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 from prefect.tasks import Task
 
 from prefect_blocks import compat
-from trident_flows.workers.channel import Channel
+from trident_flows.profiling.channel import Channel
 from trident_flows.workers.transport import pack, unpack
 
 _channel: Channel | None = None

@@ -11,14 +11,19 @@ from prefect.settings import get_current_settings
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 from prefect.tasks import Task
 
+from prefect_blocks import ray_pools
 from trident_flows.history.location import locate
 from trident_flows.model.errors import SettingError, warn_once
-from trident_flows.settings import Mode, resolve_mode, resolve_risk, stores_source
-from trident_flows.workers.budget import BudgetRequest
+from trident_flows.planning.places import parse_places
+from trident_flows.settings import Mode, check_settings, resolve_mode, resolve_risk
+from trident_flows.workers.budget import Budget, BudgetRequest
 from trident_flows.workers.launcher import Launcher
 
 if TYPE_CHECKING:
+    from prefect_blocks.config import TridentConfig
     from prefect_blocks.flow_run import FlowRun
+
+ADAPTER = "prefect_blocks.in_worker"
 
 
 class TridentTaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
@@ -34,6 +39,14 @@ class TridentTaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
         mode: "apply" uses learnt sizes. "advise" and "observe" keep the declared ones, and "off"
             runs tasks on plain threads. By default `TRIDENT_MODE`, else "apply".
         risk: The share of attempts that may hit OOM. By default `TRIDENT_RISK`, else 0.03.
+        pools: Kinds of node in a Ray cluster, to run tasks there and not on this machine. Each
+            is a dictionary of `name`, `cpus` and `memory`, and perhaps `nodes`, `gpus`,
+            `gpu_memory`, `price` and `labels`.
+        address: The Ray cluster, as for prefect-ray. Without `pools`, its nodes are the pools.
+        init_kwargs: For `ray.init`.
+        node_wait: Seconds that an attempt waits for an autoscaler, if no live node can hold it.
+        config: A `TridentConfig` or its name. It gives the store, and whichever of `limits`,
+            `mode`, `risk` and `pools` are not given here.
 
     Raises:
         SettingError: An argument is wrong.
@@ -45,16 +58,28 @@ class TridentTaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
         cpus: str | float | None = None,
         *,
         gpus: int | Sequence[str | int] | None = None,
-        limits: Literal["keep", "match"] = "keep",
+        limits: Literal["keep", "match"] | None = None,
         mode: str | None = None,
         risk: float | str | None = None,
+        pools: Sequence[dict[str, Any]] | None = None,
+        address: str | None = None,
+        init_kwargs: dict[str, Any] | None = None,
+        node_wait: float = 600.0,
+        config: "TridentConfig | str | None" = None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        if limits not in ("keep", "match"):
+        if limits not in ("keep", "match", None):
             raise SettingError(f"limits={limits!r} must be 'keep' or 'match'")
         resolve_mode(mode, Mode.APPLY)
         resolve_risk(risk)
-        stores_source()
+        check_settings()
+        parse_places(pools or [], {"labels": dict}, "pools")
+        if (pools or address) and (memory, cpus, gpus) != (None, None, None):
+            raise SettingError(
+                "on Ray the pools are the budget, so leave out memory, cpus and gpus"
+            )
+        if not (isinstance(node_wait, int | float) and node_wait >= 0):
+            raise SettingError(f"node_wait={node_wait!r} must be a number of seconds")
         self._budget = BudgetRequest.parse(memory, cpus, gpus)
         self._arguments: dict[str, Any] = {
             "memory": memory,
@@ -63,10 +88,17 @@ class TridentTaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
             "limits": limits,
             "mode": mode,
             "risk": risk,
+            "pools": pools,
+            "address": address,
+            "init_kwargs": init_kwargs,
+            "node_wait": node_wait,
+            "config": config,
         }
         self._lock = threading.Lock()
         self._launcher: Launcher | None = None
-        self._threads: ThreadPoolTaskRunner[Any] | None = None
+        self._ray: Any = None
+        # In the mode "off": Prefect's own runner.
+        self._plain: Any = None
         self._run: FlowRun | None = None
 
     def duplicate(self) -> Self:
@@ -82,32 +114,75 @@ class TridentTaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
         TridentTaskRunner.__init__(self, **arguments)
 
     def __enter__(self) -> Self:
-        self._mode = resolve_mode(self._arguments["mode"], Mode.APPLY)
-        if not hasattr(os, "fork"):
+        self._settings = self._with_config()
+        self._mode = resolve_mode(self._settings["mode"], Mode.APPLY)
+        is_on_ray = bool(self._settings["pools"] or self._settings["address"])
+        if not hasattr(os, "fork") and not is_on_ray:
             warn_once("no-fork", "this system cannot fork, so tasks run unsized on threads")
             self._mode = Mode.OFF
         if self._mode is not Mode.OFF:
-            self._store = locate()
+            self._store = locate(self._settings.get("store"))
+        self._environment = get_current_settings().to_environment_variables(exclude_unset=True)
+        if is_on_ray:
+            joining = ray_pools.connection(self._settings["address"], self._settings["init_kwargs"])
+            self._ray = joining.__enter__()
         super().__enter__()
         if self._mode is Mode.OFF:
-            self._threads = ThreadPoolTaskRunner().__enter__()
-        else:
-            settings = get_current_settings().to_environment_variables(exclude_unset=True)
-            self._launcher = Launcher("prefect_blocks.in_worker", settings)
+            self._plain = self._ray or ThreadPoolTaskRunner().__enter__()
+            self._ray = None
+        elif not is_on_ray:
+            self._launcher = Launcher(ADAPTER, self._environment)
             self._launcher.warm_up()
         return self
 
     def __exit__(self, exc_type: Any, exc_value: Any, traceback: Any) -> None:
         try:
-            if self._threads:
-                self._threads.__exit__(exc_type, exc_value, traceback)
+            if self._plain:
+                self._plain.__exit__(exc_type, exc_value, traceback)
             if self._run:
                 self._run.finish(exc_value)
         finally:
             if self._launcher:
                 self._launcher.close()
-            self._launcher = self._threads = self._run = None
+            if self._ray:
+                self._ray.__exit__(exc_type, exc_value, traceback)
+            self._launcher = self._ray = self._plain = self._run = None
             super().__exit__(exc_type, exc_value, traceback)
+
+    def _with_config(self) -> dict[str, Any]:
+        if self._arguments["config"] is None:
+            return self._arguments
+        from prefect_blocks.config import as_config
+
+        config = as_config(self._arguments["config"])
+        shared = {"limits": config.limits, "mode": config.mode, "risk": config.risk}
+        found: dict[str, Any] = shared | {
+            "store": config.store and config.store.get_secret_value().strip()
+        }
+        is_local = self._budget != BudgetRequest()
+        found |= {"pools": None if is_local else config._ray_pools()}
+        return self._arguments | {k: v for k, v in found.items() if self._arguments.get(k) is None}
+
+    def _begin(self) -> "FlowRun":
+        # Imported late, so that workers load neither NumPy nor SQLAlchemy.
+        from prefect_blocks.flow_run import FlowRun
+        from trident_flows.workers.site import LocalSite, Site
+
+        settings = self._settings
+        site: Site
+        if self._launcher:
+            budget = self._budget.resolve()
+            most = max(budget.memory_bytes, budget.burst_bytes)
+            site = LocalSite(self._launcher, self._store, most)
+        else:
+            from trident_flows.workers.on_ray import cluster
+            from trident_flows.workers.on_ray.site import RaySite
+
+            written = parse_places(settings["pools"] or [], {"labels": dict}, "pools")
+            budget = Budget.of_cluster(cluster.as_found(written) or cluster.discover())
+            site = RaySite(budget.places, ADAPTER, self._environment, settings["node_wait"])
+        match_limits, risk = settings["limits"] == "match", resolve_risk(settings["risk"])
+        return FlowRun(site, budget, self._store, self._mode, match_limits, risk)
 
     def submit(
         self,
@@ -116,27 +191,17 @@ class TridentTaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
         wait_for: Iterable[PrefectFuture[Any]] | None = None,
         dependencies: dict[str, set[Any]] | None = None,
     ) -> PrefectConcurrentFuture[Any]:
-        if self._threads:
-            return self._threads.submit(task, parameters, wait_for, dependencies)
-        if self._launcher is None:
+        if self._plain:
+            return self._plain.submit(task, parameters, wait_for, dependencies)  # type: ignore[no-any-return]
+        return self._flow_run().submit(task, parameters, wait_for, dependencies)
+
+    def _flow_run(self) -> "FlowRun":
+        if not (self._launcher or self._ray):
             raise RuntimeError("Task runner is not started")
         with self._lock:
             # Not in __enter__, because Prefect enters the runner before the run's context.
-            if self._run is None:
-                # Imported late, so that workers load neither NumPy nor SQLAlchemy.
-                from prefect_blocks.flow_run import FlowRun
-
-                match_limits = self._arguments["limits"] == "match"
-                budget = self._budget.resolve()
-                self._run = FlowRun(
-                    self._launcher,
-                    budget,
-                    self._store,
-                    self._mode,
-                    match_limits,
-                    resolve_risk(self._arguments["risk"]),
-                )
-        return self._run.submit(task, parameters, wait_for, dependencies)
+            self._run = self._run or self._begin()
+        return self._run
 
     def cancel_all(self) -> None:
         """Interrupt running tasks and cancel waiting ones."""
@@ -144,7 +209,7 @@ class TridentTaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
         # Prefect calls this on the flow's runner, not on the duplicate that does the work.
         active = context.task_runner if context and not self._started else self
         if isinstance(active, TridentTaskRunner) and active == self:
-            if active._threads:
-                active._threads.cancel_all()
+            if isinstance(active._plain, ThreadPoolTaskRunner):
+                active._plain.cancel_all()
             if active._run:
                 active._run.session.stop()

@@ -17,5 +17,6 @@ def test_the_demo_shows_the_whole_loop(tmp_path):
     assert used[1] < granted[1] < 1.5 * used[1]
     assert granted[1] < used[-1] < granted[-1]
     assert "recovered. render outgrew" in output
+    assert "OOMs recovered" in (tmp_path / "report.html").read_text()
     assert "Drift: render peak_memory +" in output
     assert "baking-1.pdf, baking-4.pdf, baking-7.pdf" in output

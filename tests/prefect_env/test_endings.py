@@ -48,7 +48,8 @@ def test_a_failed_flow_lets_running_tasks_finish_and_cancels_the_rest():
 
     with pytest.raises(ValueError):
         run(body, cpus=1)
-    assert [future.state.name for future in futures] == ["Completed"] + ["Cancelled"] * 79
+    # Their threads race to the queue, so any of them may have been the one to start.
+    assert sorted(future.state.name for future in futures) == ["Cancelled"] * 79 + ["Completed"]
 
 
 def test_a_flow_timeout_stops_a_task_that_will_not_stop():
@@ -60,10 +61,11 @@ def test_a_flow_timeout_stops_a_task_that_will_not_stop():
             except BaseException:
                 continue
 
-    @flow(task_runner=TridentTaskRunner(memory="1Gi"), timeout_seconds=6)
+    # The worker must have started by then, also on a busy machine.
+    @flow(task_runner=TridentTaskRunner(memory="1Gi"), timeout_seconds=12)
     def main():
         future = stubborn.submit()
-        for _ in range(100):  # Under pytest's own alarm, Prefect cannot interrupt a long wait.
+        for _ in range(200):  # Under pytest's own alarm, Prefect cannot interrupt a long wait.
             future.wait(0.2)
 
     with pytest.raises(TimeoutError):

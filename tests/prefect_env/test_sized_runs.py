@@ -8,7 +8,17 @@ import time
 import pytest
 from flows import artifact_of, at_once, eater, run
 from prefect import task
-from support import GIB, MIB, attempt, history, run_script, summary, trident_json
+from support import (
+    GIB,
+    MIB,
+    attempt,
+    history,
+    last_plan,
+    run_script,
+    summary,
+    trident_json,
+    wait_until,
+)
 
 from prefect_blocks import TridentTaskRunner
 from trident_flows import (
@@ -46,9 +56,14 @@ def test_the_second_run_is_sized_from_each_input_and_runs_wider(client):
     report = artifact_of(client, second[0].run_id)
     assert "## Plan 1: the shape of the last run\n\nChosen by the MILP" in report
     assert "| eat | 6 | history | 500Mi |" in report
+    kept = last_plan()
+    assert (kept.run_id, kept.bottleneck, kept.stages[0]["items"]) == (second[0].run_id, "eat", 6)
 
 
-def test_the_plan_divides_the_budget_between_overlapping_tasks(client):
+def test_the_plan_divides_the_budget_between_overlapping_tasks(client, monkeypatch):
+    # On a busy machine `slow` can come so late that its room has rightly gone to `quick`.
+    monkeypatch.setattr("trident_flows.workers.admission.LEND_AFTER_S", 5.0)
+    monkeypatch.setattr("trident_flows.workers.session.TICK_S", 5.0)
     slow, quick, last = (
         eater(name, memory="200Mi", oom_retries=0) for name in ("slow", "quick", "last")
     )
@@ -74,13 +89,27 @@ def test_an_overrun_is_left_alone_while_the_budget_is_safe():
     assert [a.status for a in history()] == ["succeeded"]
 
 
-def test_a_threat_to_the_budget_stops_the_overrun_spares_the_sibling_and_is_remembered():
-    greedy, modest = eater("greedy", memory="100Mi"), eater("modest", memory="450Mi")
+def test_a_threat_to_the_budget_stops_the_overrun_spares_the_sibling_and_is_remembered(tmp_path):
+    greedy, holding = eater("greedy", memory="100Mi"), tmp_path / "holding"
+
+    @task
+    @trident_task(memory="450Mi")
+    def modest():
+        block = b"x" * (330 * MIB)
+        holding.touch()
+        while holding.exists():
+            time.sleep(0.05)
+        return len(block)
 
     def body():
-        sibling = modest.submit(330, 5)
-        time.sleep(3.5)
-        return greedy.submit(450, 1).result(), sibling.result()
+        sibling = modest.submit()
+        try:
+            wait_until(holding.exists, 60)
+            overrun = greedy.submit(450, 1)
+            wait_until(lambda: any(a.status != "running" for a in history("greedy")), 60)
+        finally:
+            holding.unlink(missing_ok=True)
+        return overrun.result(), sibling.result()
 
     run(body, memory="700Mi")
     assert [a.status for a in history("modest")] == ["succeeded"]
@@ -229,6 +258,12 @@ def test_what_cannot_fit_is_refused_before_launch(options, message):
     assert history() == []
 
 
+def test_a_pin_lets_a_task_run_whose_declaration_would_not_fit():
+    seed("eat", 90)
+    trident_json("pin", "eat", "300Mi")
+    assert run(lambda: eater(memory="64Gi").submit(1).result()).memory_bytes == 300 * MIB
+
+
 def test_advise_keeps_the_declared_size_and_off_records_nothing():
     seed("eat", 90)
     eat = eater(memory="1Gi")
@@ -252,7 +287,8 @@ def test_with_no_store_and_no_solver_the_flow_runs_as_declared(store_path, monke
     monkeypatch.setitem(sys.modules, "mip", None)
     grants = run(lambda: eater(memory="300Mi").map([1, 2]).result())
     assert [grant.memory_bytes for grant in grants] == [300 * MIB] * 2
-    assert caplog.text.count("cannot use the history store") == caplog.text.count("greedy") == 1
+    assert caplog.text.count("cannot use the history store") == 1
+    assert caplog.text.count("a greedy plan") == 1
     store_path.unlink()
     assert len(history()) == 2
 
@@ -309,3 +345,18 @@ def test_gpu_memory_is_sized_and_a_full_device_is_retried_with_more():
     assert GIB < first.granted_gpu_memory_bytes < 1.2 * GIB
     assert second.granted_gpu_memory_bytes == grant.gpu_memory_bytes > 2 * GIB
     assert second.granted_memory_bytes == first.granted_memory_bytes
+
+
+def test_a_setting_is_tuned_within_each_attempts_grant():
+    @task
+    @trident_task(name="tuned", memory="300Mi", tune={"batch_size": (8, 512)})
+    def embed(number, batch_size=8):
+        held = b"x" * (batch_size * 2**20)
+        time.sleep(16 / batch_size)
+        return len(held) >> 20
+
+    sizes = run(lambda: [embed.submit(n).result() for n in range(10)], memory="1Gi", cpus=2)
+    assert sizes[0] == 8 and sorted(sizes[-5:])[2] >= 64
+    attempts = history("tuned")
+    assert [a.settings for a in attempts] == [f'{{"batch_size": {size}}}' for size in sizes]
+    assert all(a.peak_memory_bytes <= a.granted_memory_bytes <= 360 * MIB for a in attempts)

@@ -1,0 +1,1 @@
+"""`balanced_map`: a fan-out under any of Prefect's task runners."""

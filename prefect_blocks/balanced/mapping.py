@@ -1,0 +1,129 @@
+"""The function itself."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from prefect.context import FlowRunContext
+from prefect.logging import get_run_logger
+from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner, ThreadPoolTaskRunner
+from prefect.tasks import Task
+from prefect.utilities.annotations import unmapped
+from prefect.utilities.engine import resolve_inputs_sync
+
+from prefect_blocks.balanced import engines
+from prefect_blocks.balanced.arguments import Arguments, read_arguments
+from prefect_blocks.balanced.chunk import Caller
+from prefect_blocks.balanced.referee import TaskReferee
+from prefect_blocks.balanced.sized_engine import Sized
+from prefect_blocks.flow_run import spec_of
+from prefect_blocks.runner import TridentTaskRunner
+from trident_flows.fanout.driver import FanOut
+from trident_flows.fanout.options import Options
+from trident_flows.fanout.recall import Past, recall
+from trident_flows.fanout.sizes import Sizer
+from trident_flows.history.location import locate
+from trident_flows.model.errors import SettingError
+from trident_flows.profiling.inputs import infer_size
+from trident_flows.settings import Mode, resolve_mode
+from trident_flows.task.spec import TaskSpec
+
+
+def balanced_map(
+    task: Callable[..., Any],
+    items: Any,
+    *args: Any,
+    split: Callable[[Any], Iterable[Any]] | None = None,
+    merge: Callable[[list[Any]], Any] | None = None,
+    load: Callable[[Any], Mapping[str, Any]] | None = None,
+    locality: Callable[[Any], str | None] | None = None,
+    concurrency: int | None = None,
+    return_exceptions: bool = False,
+    wait_for: Any = None,
+    **kwargs: Any,
+) -> list[Any]:
+    """Like `task.map(items, ...).result()`, with the items merged into balanced chunks.
+
+    Args:
+        task: A Prefect task, or a function. Each item is its first argument.
+        items: Any iterable, of values or futures.
+        args, kwargs: As for `Task.map`: an iterable is mapped too, unless it is `unmapped`. Wrap
+            in `unmapped` also an argument of the task that is named like an option below.
+        split: Gives the parts of an item that is too slow or too large.
+        merge: Gives an item's result from the list of its parts' results.
+        load: Gives estimates for an item: any of `seconds`, `memory`, `gpu_memory` and `bytes`.
+        locality: Gives the Ray pool, or under `RayTaskRunner` the host, that has an item's data.
+        concurrency: The most chunks that run at once.
+        return_exceptions: Put a failed item's exception in the place of its result.
+        wait_for: Futures that must complete first.
+
+    Returns:
+        The results, in the order of the items.
+
+    Raises:
+        SettingError: An argument is wrong, or no flow is running.
+        Exception: That of the first item that failed, once all others have ended.
+    """
+    given: dict[str, Any] = {"split": split, "merge": merge, "load": load, "locality": locality}
+    given |= {"concurrency": concurrency}
+    kwargs |= {name: given.pop(name) for name in list(given) if isinstance(given[name], unmapped)}
+    options, context = Options(**given), FlowRunContext.get()
+    if not callable(task):
+        raise SettingError(f"balanced_map takes a task and then its items, not {task!r} first")
+    if context is None:
+        raise SettingError("balanced_map must be called inside a flow")
+    task = task if isinstance(task, Task) else Task(task)
+    if wait_for is not None:
+        resolve_inputs_sync({"wait_for": wait_for}, return_data=False)
+    arguments, values = read_arguments(task, items, args, kwargs)
+    if not values:
+        return []
+    spec, options = spec_of(task), arguments.adapted(options)
+    engine = _engine(context.task_runner, task, Caller(task, arguments), options.concurrency)
+    sizer, referee = Sizer(options, _measure(spec, arguments)), TaskReferee(task)
+    past = _past(task, spec, engine)
+    fan_out = FanOut(spec.declared, values, sizer, options, engine, referee, past)
+    results = fan_out.run()
+    get_run_logger().info("Trident: %s: %s", task.name, fan_out.summary())
+    if not return_exceptions:
+        results.raise_first()
+    return results.in_order()
+
+
+def _engine(
+    runner: "TaskRunner[Any]", task: "Task[Any, Any]", caller: Caller, most: int | None
+) -> engines.AnyRunner:
+    if isinstance(runner, TridentTaskRunner) and not runner._plain:
+        return Sized(runner, task, caller, most)
+    runner = runner._plain if isinstance(runner, TridentTaskRunner) else runner
+    kind = engines.AnyRunner
+    if isinstance(runner, ProcessPoolTaskRunner):
+        kind = engines.Processes
+    elif isinstance(runner, ThreadPoolTaskRunner):
+        kind = engines.Threads
+    elif isinstance(runner, getattr(sys.modules.get("prefect_ray"), "RayTaskRunner", ())):
+        from prefect_blocks.balanced.ray_engine import OnRay
+
+        kind = OnRay
+    return kind(runner, task, caller, most)
+
+
+def _measure(spec: TaskSpec, arguments: Arguments) -> Callable[[Any], int | None]:
+    if spec.input_size is not None:
+        return lambda value: spec.measure_input(*arguments.for_call(value))[0]
+    fixed = infer_size(arguments.fixed.values())
+
+    def measure(value: Any) -> int | None:
+        own = infer_size([value.item, *value.others.values()] if arguments.is_zipped else [value])
+        return fixed if own is None else own + (fixed or 0)
+
+    return measure
+
+
+def _past(task: "Task[Any, Any]", spec: TaskSpec, engine: engines.AnyRunner) -> Past:
+    """Only a task that is recorded has any."""
+    is_off = resolve_mode(spec.mode, Mode.ADVISE) is Mode.OFF
+    if is_off or not (isinstance(engine, Sized) or TaskSpec.of(task.fn)):
+        return Past()
+    store = engine.store if isinstance(engine, Sized) else locate()
+    return recall(store, spec.declared.task, spec.fingerprint())

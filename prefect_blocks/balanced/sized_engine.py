@@ -1,0 +1,70 @@
+"""Runs chunks under `TridentTaskRunner`, where each pool is a worker."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from prefect.futures import PrefectFuture
+from prefect.tasks import Task
+
+from prefect_blocks.balanced.chunk import Caller, Chunk
+from prefect_blocks.balanced.engines import AnyRunner, capped
+from prefect_blocks.runner import TridentTaskRunner
+from trident_flows.balancing.vectors import Worker
+from trident_flows.fanout.engine import End, Order
+from trident_flows.fanout.parcel import send_to_launcher
+from trident_flows.model.errors import TaskKilledError
+from trident_flows.planning.places import suitable
+from trident_flows.planning.problem import Option, Pool
+from trident_flows.workers.job import Job
+
+# What a node of a cluster is taken to receive in a second.
+NODE_BYTES_PER_SECOND = 125e6
+
+
+class Sized(AnyRunner):
+    has_processes = True
+
+    def __init__(
+        self, runner: TridentTaskRunner, task: "Task[Any, Any]", caller: Caller, most: int | None
+    ) -> None:
+        self._run = runner._flow_run()
+        self._spec, self._budget = self._run.describe(task)[0], self._run.session.budget
+        declared = self._spec.declared
+        least = Option(1.0, min(declared.cpus or 1, self._budget.most_cpus), 1, declared.gpus)
+        places = suitable(declared.task, least, self._budget.places)
+        self._pools = [place.pool for place in places if place.pool.nodes]
+        self.store, self._sized_at = self._run.session.store, 0
+        super().__init__(runner, task, caller, most)
+
+    def workers(self) -> Sequence[Worker]:
+        """How many chunks fit follows the cores that the task is learnt to need."""
+        if self._count != self._sized_at:
+            self._sized_at, self._workers = self._count, self._find_workers()
+        return self._workers
+
+    def _find_workers(self) -> list[Worker]:
+        need = Job(self._run.session, self._spec, (), 0).need()
+        return capped([self._worker(pool, need) for pool in self._pools], self._most)
+
+    def _worker(self, pool: Pool, need: Option) -> Worker:
+        slots = min(pool.cpus / need.cpus, pool.gpus / need.gpus if need.gpus else math.inf)
+        ceiling = self._spec.declared.max_memory_bytes or math.inf
+        return Worker(
+            pool.name,
+            pool.nodes * max(1, int(slots + 1e-9)),
+            pool.nodes * pool.cpus,
+            pool.nodes * pool.memory_bytes,
+            pool.nodes * pool.gpus * (pool.gpu_memory_bytes or 0) or math.inf,
+            min(max(pool.memory_bytes, self._budget.burst_bytes), ceiling),
+            pool.nodes * NODE_BYTES_PER_SECOND if self._run.is_remote else math.inf,
+        )
+
+    def _submit(self, order: Order, chunk: Chunk) -> PrefectFuture[Any]:
+        order.parcel.send, order.terms.pool = send_to_launcher, order.worker.name
+        terms = self._task, order.terms
+        return self._run.submit(self._chunk_task, {"chunk": chunk}, None, None, chunk_of=terms)
+
+    def _after_failure(self, order: Order, error: BaseException) -> End:
+        is_oom = isinstance(error, MemoryError)
+        return End(None, error, is_oom or isinstance(error, TaskKilledError), is_oom)

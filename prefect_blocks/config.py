@@ -1,0 +1,150 @@
+"""`TridentConfig`: the settings that blocks, workers, the step and the runner share."""
+
+import os
+from typing import Any, Literal, Self
+
+from prefect.blocks.core import Block
+from prefect.exceptions import ObjectNotFound
+from pydantic import ConfigDict, Field, SecretStr, field_validator, model_validator
+
+from trident_flows.history.location import Location, locate
+from trident_flows.model.errors import SettingError, suggest
+from trident_flows.model.units import parse_cpus, parse_request
+from trident_flows.planning.places import Place, parse_places
+from trident_flows.settings import Mode, resolve_mode, resolve_risk
+
+ROUTES = {
+    "work_pool": str,
+    "work_queue": str,
+    "deployment": str,
+    "job_variables": dict,
+    "labels": dict,
+}
+
+
+class StrictBlock(Block):
+    """Prefect's blocks take any field, so a misspelt setting would be lost in silence."""
+
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    @model_validator(mode="after")
+    def _refuse_unknown_fields(self) -> Self:
+        known = list(type(self).model_fields)
+        for key in self.model_extra or ():
+            if key != "block_type_slug" and not key.startswith("_"):
+                hint = suggest(key, known)
+                raise SettingError(f"unknown setting {key!r}; {hint}")
+        return self
+
+
+class TridentConfig(StrictBlock):
+    """Where Trident keeps history, and how it may size flow runs and tasks.
+
+    Example:
+        ```python
+        from prefect_blocks import TridentConfig
+
+        config = TridentConfig.load("BLOCK_NAME")
+        ```
+    """
+
+    _block_type_name = "Trident Config"
+
+    store: SecretStr | None = Field(
+        default=None, description="A PostgreSQL URL or a SQLite file. By default, TRIDENT_DB."
+    )
+    mode: Literal["off", "observe", "advise", "apply"] | None = Field(
+        default=None, description="By default TRIDENT_MODE, else apply."
+    )
+    risk: float | None = Field(
+        default=None,
+        description="The share of runs that may hit OOM. By default TRIDENT_RISK, else 0.03.",
+    )
+    limits: Literal["keep", "match"] = Field(
+        default="keep", description="Keep the memory limit as written, or match it to the request."
+    )
+    min_memory: str | None = Field(default=None, description="The least that a flow run gets.")
+    max_memory: str | None = Field(
+        default=None,
+        description="The most that a flow run may grow to, such as 16Gi. By default the largest "
+        "pool's node, else four times what is written.",
+    )
+    max_cpus: float | None = Field(default=None, description="The most cores to request.")
+    oom_resubmits: int = Field(
+        default=0,
+        ge=0,
+        title="OOM Resubmits",
+        description="How often a run that was killed for memory is run again, larger. It starts "
+        "from the beginning, so its side effects are repeated.",
+    )
+    pools: list[dict[str, Any]] = Field(
+        default_factory=list,
+        description="Kinds of node. Each has a name, cpus and memory, and may have nodes, gpus, "
+        "gpu_memory, price, work_pool, work_queue, deployment and job_variables. A pool of Ray "
+        "nodes has labels.",
+    )
+
+    @field_validator("risk", mode="before")
+    @classmethod
+    def _read_risk(cls, given: Any) -> float | None:
+        return None if given is None else resolve_risk(given)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if store := self.store.get_secret_value().strip() if self.store else "":
+            path = os.path.expanduser(store.rpartition(":///")[2])
+            # A worker and its runs start in different folders, and would each make a store.
+            if locate(store).is_file and not os.path.isabs(path):
+                raise SettingError("store is a relative path; give an absolute one")
+        if self.max_cpus is not None:
+            parse_cpus(self.max_cpus, "max_cpus")
+        if (self._least_bytes() or 0) > (self._most_bytes() or 2**62):
+            raise SettingError(f"min_memory={self.min_memory!r} is above {self.max_memory!r}")
+        self._flow_places()
+        return self
+
+    def _location(self) -> Location:
+        return locate(self.store.get_secret_value().strip() if self.store else None)
+
+    def _resolved_mode(self) -> Mode:
+        return resolve_mode(self.mode, Mode.APPLY)
+
+    def _least_bytes(self) -> int | None:
+        return parse_request(self.min_memory, "min_memory") if self.min_memory else None
+
+    def _most_bytes(self) -> int | None:
+        return parse_request(self.max_memory, "max_memory") if self.max_memory else None
+
+    def _flow_places(self) -> list[Place]:
+        places = parse_places(self.pools, ROUTES, "pools")
+        return [p for p, given in zip(places, self.pools, strict=True) if "labels" not in given]
+
+    def _ray_pools(self) -> list[dict[str, Any]]:
+        return [pool for pool in self.pools if "labels" in pool]
+
+
+ConfigLike = TridentConfig | str | dict[str, Any] | None
+
+
+def work_pool_of(place: Place) -> str:
+    return str(place.route.get("work_pool", place.pool.name))
+
+
+def as_config(given: ConfigLike) -> TridentConfig:
+    """From a block, its name, or its fields, as a reference in prefect.yaml gives them."""
+    if isinstance(given, TridentConfig):
+        return given
+    if not isinstance(given, str | dict | None):
+        raise SettingError(
+            f"config must be a TridentConfig or its name, not {type(given).__name__}"
+        )
+    if not (given and isinstance(given, str)):
+        return TridentConfig.model_validate(given or {})
+    try:
+        loaded: Any = TridentConfig.load(given.removeprefix("trident-config/"), _sync=True)  # type: ignore[call-arg]
+    except ValueError as error:
+        if not isinstance(error.__cause__, ObjectNotFound):
+            raise
+        raise SettingError(f"there is no Trident Config block named {given!r}") from None
+    assert isinstance(loaded, TridentConfig)
+    return loaded

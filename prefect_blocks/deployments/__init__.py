@@ -1,0 +1,1 @@
+"""Sizes the pod, container or process that a flow run starts in, and learns from it."""

@@ -1,0 +1,58 @@
+"""Delivers ended flow runs to the store, and tells of drift that they show.
+
+It is a process of its own, because it loads statsmodels and may meet a store that hangs.
+"""
+
+import json
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable
+
+from prefect.settings import get_current_settings
+
+from prefect_blocks import events
+from trident_flows.history.location import Location, locate
+from trident_flows.model.errors import TridentError
+from trident_flows.model.records import Attempt
+from trident_flows.profiling.helper import start_helper
+
+GIVE_UP_S = 120
+
+# The task, the end and the flow run of each attempt.
+Briefs = list[tuple[str, float, str | None]]
+
+
+def brief(attempts: Iterable[Attempt]) -> Briefs:
+    return [(attempt.task, attempt.time, attempt.run_id) for attempt in attempts]
+
+
+def start(store: Location, attempts: list[Attempt]) -> "subprocess.Popen[bytes]":
+    settings = get_current_settings().to_environment_variables(exclude_unset=True)
+    return start_helper(
+        __name__,
+        *map(json.dumps, brief(attempts)),
+        store=store,
+        environment=settings,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+    )
+
+
+def check(store: Location, briefs: Briefs) -> None:
+    from trident_flows.advisor.advisor import Advisor
+    from trident_flows.advisor.recorder import warn_spooled
+
+    try:
+        with Advisor(store) as advisor:
+            for task, ended, run_id in briefs:
+                for alarm in advisor.alarms(task):
+                    if alarm.detected == ended:
+                        events.drift(alarm, run_id)
+    except TridentError as error:
+        warn_spooled(store, str(error))
+
+
+if __name__ == "__main__":
+    signal.alarm(GIVE_UP_S)
+    check(locate(), [json.loads(argument) for argument in sys.argv[1:]])

@@ -1,0 +1,161 @@
+"""Finds out how a sized flow run ended, and records it. Any number of callers may do so at once."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any
+from uuid import UUID
+
+from prefect.client.orchestration import PrefectClient, get_client
+from prefect.client.schemas.filters import LogFilter
+from prefect.client.schemas.objects import FlowRun
+from prefect.events.filters import EventFilter
+
+from prefect_blocks import events
+from prefect_blocks.deployments import drift_check, launches
+from prefect_blocks.deployments.launches import RunLaunch
+from trident_flows.advisor import pod_ending
+from trident_flows.advisor.recorder import recorder_for
+from trident_flows.history.location import Location, locate
+from trident_flows.model.errors import warn_once
+from trident_flows.model.records import NEAR_LIMIT, Attempt, Status
+from trident_flows.sizing.resource import Resource
+
+# A run's state is final a little before its report, or the word of its kill, arrives.
+PATIENCE_S = 30.0
+# The error of a flow whose runner had too little room for one of its tasks.
+TOO_SMALL = "TaskOutOfMemoryError"
+OOM_KILL = "SIGKILL"
+KILLS = (pod_ending.OOM_KILLED, pod_ending.EVICTED, OOM_KILL)
+
+# The infrastructure's own account of the attempt, or `None` while it has none.
+Inspect = Callable[[FlowRun, Attempt], Awaitable[Attempt | None]]
+
+
+class Endings:
+    def __init__(self, client: PrefectClient, inspect: Inspect | None = None) -> None:
+        self._client, self._inspect = client, inspect
+        # Successes that were judged here, and so are ours to check for drift.
+        self.unchecked: dict[Location, list[Attempt]] = {}
+
+    async def record(
+        self, run: FlowRun, launch: RunLaunch, store: Location, is_over: bool = False
+    ) -> Attempt | None:
+        """`None` if it is too early to say. With `is_over`, what is known now must do."""
+        client, key = self._client, f"trident-ending-{launch.attempt.id}"
+        if not (saved := await launches.read_input(client, run, key)):
+            if not (ended := await self._judge(run, launch, is_over)):
+                return None
+            saved = vars(ended)
+            if not await launches.write_input(client, run, key, saved):  # The first verdict stands.
+                saved = await launches.read_input(client, run, key)
+            elif ended.status is Status.OOM:
+                events.oom(ended)
+            elif ended.status is Status.SUCCEEDED:
+                self.unchecked.setdefault(store, []).append(ended)
+        known = {name: v for name, v in saved.items() if name in Attempt.__dataclass_fields__}
+        ended = replace(Attempt(**known), status=Status(saved["status"]))
+        recorder_for(store).record(ended)
+        return ended
+
+    async def close(self, run: FlowRun, ended: Attempt) -> None:
+        """Nothing more is to be done about it."""
+        await self._client.update_flow_run_labels(run.id, {launches.SETTLED: ended.id})
+
+    async def _judge(self, run: FlowRun, launch: RunLaunch, is_over: bool) -> Attempt | None:
+        state, attempt = run.state, launch.attempt
+        if state is None or not (is_over or state.is_final()):
+            return None
+        report = await launches.read_input(self._client, run, launches.report_key(attempt.id))
+        now = state.timestamp.timestamp()
+        began = max(attempt.started, run.start_time.timestamp() if run.start_time else 0)
+        ended = replace(attempt, started=began, ended=now, runtime_s=max(0.0, now - began))
+        ended = replace(ended, try_number=run.run_count or None, **pod_ending.measured(report))
+        if report and ended.runtime_s:
+            ended = replace(ended, started=now - ended.runtime_s)
+        seen = None
+        if not ((report and state.is_completed()) or state.is_cancelled()):
+            seen = await self._inspect(run, ended) if self._inspect else None
+            seen = seen or (None if state.is_completed() else await self._overhear(run, ended))
+        # Its worker can look at the infrastructure, so others give it time to.
+        patience = PATIENCE_S * (2 if launch.terms.is_followed and not self._inspect else 1)
+        if not (report or seen or is_over or state.is_cancelled() or time.time() > now + patience):
+            return None
+        if state.is_completed() and not report:
+            warn_once(
+                f"unmeasured-{attempt.task}",
+                f"{attempt.task} sent no measurements. Install Trident where the flow runs, and "
+                "leave Prefect's plugins on.",
+            )
+        return _verdict(run, ended, seen, report or {})
+
+    async def _overhear(self, run: FlowRun, attempt: Attempt) -> Attempt | None:
+        """What the observer in any Kubernetes worker has told Prefect of the run's pod."""
+        wanted = {
+            "event": {"prefix": ["prefect.kubernetes.pod."]},
+            "related": {"id": [f"prefect.flow-run.{run.id}"]},
+            "occurred": {"since": min(attempt.started, attempt.time) - 60},
+        }
+        page = await self._client.read_events(EventFilter.model_validate(wanted), limit=50)
+        causes = {event.resource.get("kubernetes.diagnosis") for event in page.events}
+        if pod_ending.OOM_KILLED in causes:
+            return pod_ending.oom_killed(attempt)
+        if pod_ending.EVICTED in causes:  # Only the log says what the node was short of.
+            logs = {"flow_run_id": {"any_": [run.id]}, "level": {"ge_": 30}}
+            for log in await self._client.read_logs(LogFilter.model_validate(logs)):
+                if "The pod was evicted" in log.message:
+                    return pod_ending.evicted(attempt, log.message, "prefect-job")
+        return None
+
+
+def _verdict(run: FlowRun, ended: Attempt, seen: Attempt | None, report: dict[str, Any]) -> Attempt:
+    assert run.state is not None
+    state, limit = run.state, ended.memory_limit_bytes or 0
+    if state.is_completed():
+        return replace(ended, status=Status.SUCCEEDED, error=None)
+    if state.is_cancelled():
+        return replace(ended, status=Status.KILLED, error="Cancelled")
+    if seen and seen.status is Status.OOM:
+        return replace(seen, started=ended.started, ended=ended.ended, runtime_s=ended.runtime_s)
+    # The kernel took one process, and the first lived to tell.
+    if report.get("oom_kills") and (ended.peak_memory_bytes or 0) > limit / 2:
+        return pod_ending.oom_killed(ended)
+    if state.is_failed() and report.get("was_short"):
+        return replace(ended, status=Status.OOM, error=TOO_SMALL)
+    if state.is_failed() and "exception: MemoryError" in (state.message or ""):
+        return replace(ended, status=Status.OOM, error="MemoryError")
+    if state.is_failed():
+        return replace(ended, status=Status.FAILED, error="Failed")
+    return replace(ended, status=Status.KILLED, error=(seen and seen.error) or state.name)
+
+
+def next_launch(run: FlowRun, launch: RunLaunch, ended: Attempt) -> RunLaunch | None:
+    """The pattern for a resubmission, if the run is due one."""
+    terms, failed = launch.terms, Resource.MEMORY.failed_at(ended)
+    was_killed = ended.status is Status.OOM and ended.error in KILLS
+    has_room = failed < NEAR_LIMIT * (terms.ceiling_bytes or float("inf"))
+    if not (terms.resubmits_left and was_killed and has_room):
+        return None
+    if not (run.state and run.state.is_crashed()):  # Else Prefect runs it again, or it failed.
+        return None
+    terms = replace(terms, failed_bytes=failed or None, resubmits_left=terms.resubmits_left - 1)
+    return RunLaunch(replace(launch.attempt, id="", run_id=None), terms)
+
+
+def resubmission_key(killed: Attempt) -> str:
+    """Prefect makes one run for a key, whoever asks and however often."""
+    return f"trident-oom-{killed.id}"
+
+
+async def _record_own_run(run_id: UUID) -> None:
+    async with get_client() as client:
+        run, endings = await client.read_flow_run(run_id), Endings(client)
+        if launch := await launches.read_latest(client, run):
+            await endings.record(run, launch, locate())
+        drift_check.check(locate(), drift_check.brief(endings.unchecked.get(locate(), [])))
+
+
+if __name__ == "__main__":
+    asyncio.run(_record_own_run(UUID(sys.argv[1])))

@@ -1,0 +1,106 @@
+"""Gets a run to the pool that was chosen for it. A deployment belongs to one work pool."""
+
+import json
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from prefect.client.orchestration import PrefectClient
+from prefect.client.schemas.filters import FlowRunFilter, WorkPoolFilter
+from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.exceptions import ObjectNotFound
+
+from prefect_blocks.config import work_pool_of
+from prefect_blocks.deployments import launches
+from trident_flows.advisor.containers import MIN_CPUS
+from trident_flows.model.errors import SettingError
+from trident_flows.planning.places import Place
+from trident_flows.planning.problem import Option
+
+COPY_OF = "trident-flows/copy-of"
+_COPIED = (
+    "version",
+    "description",
+    "parameters",
+    "parameter_openapi_schema",
+    "enforce_parameter_schema",
+    "pull_steps",
+    "path",
+    "entrypoint",
+    "storage_document_id",
+    "job_variables",
+    "tags",
+)
+
+
+async def in_flight(client: PrefectClient, places: Sequence[Place]) -> list[tuple[str, Option]]:
+    """The sized runs that hold, or are about to hold, a part of these pools."""
+    if len(places) < 2:  # There is no choice to make.
+        return []
+    states = {"type": {"any_": ["SCHEDULED", "PENDING", "RUNNING"]}}
+    runs = await client.read_flow_runs(
+        flow_run_filter=FlowRunFilter.model_validate(
+            {"state": states, "expected_start_time": {"before_": time.time() + 60}}
+        ),
+        work_pool_filter=WorkPoolFilter.model_validate(
+            {"name": {"any_": [work_pool_of(place) for place in places]}}
+        ),
+    )
+    return [held for run in runs if (held := _held_by(run))]
+
+
+def _held_by(run: FlowRun) -> tuple[str, Option] | None:
+    made = launches.in_variables(run)
+    with suppress(KeyError, ValueError, TypeError):
+        labels = made.labels() | run.labels if made else run.labels
+        pool, memory, cpus, gpus = json.loads(str(labels[launches.SIZE]))
+        return (pool, Option(1, cpus or MIN_CPUS, memory, gpus)) if pool and memory else None
+    return None
+
+
+async def deployment_in(
+    client: PrefectClient, original: DeploymentResponse, flow: str, place: Place
+) -> DeploymentResponse:
+    """The one that the pool names, else the original or a copy of it that has no schedules."""
+    pool = work_pool_of(place)
+    if named := place.route.get("deployment"):
+        found = await read_deployment(client, named if "/" in named else f"{flow}/{named}")
+        if found.work_pool_name != pool:
+            raise SettingError(f"the deployment {named!r} is not in the work pool {pool!r}")
+        return found
+    if original.work_pool_name == pool:
+        return original
+    name = f"{original.name}--{pool}"
+    wanted: dict[str, Any] = original.model_dump(mode="json", include=set(_COPIED))
+    with suppress(ObjectNotFound):
+        copy = await client.read_deployment_by_name(f"{flow}/{name}")
+        if COPY_OF not in copy.labels:
+            raise SettingError(
+                f"{flow}/{name} exists and is not Trident's copy; to use it, give the pool "
+                f"deployment={name!r}"
+            )
+        if copy.model_dump(mode="json", include=set(_COPIED)) == wanted and (
+            _limit_of(copy) == _limit_of(original)
+        ):
+            return copy
+    wanted |= {"name": name, "flow_id": str(original.flow_id), "work_pool_name": pool}
+    wanted |= {"labels": {COPY_OF: f"{flow}/{original.name}"}}
+    if limit := _limit_of(original):  # Shared, or each pool would allow that many.
+        options = original.model_dump(mode="json", include={"concurrency_options"})
+        wanted |= {"global_concurrency_limit_id": limit, **options}
+    response = await client.request("POST", "/deployments/", json=wanted)
+    return DeploymentResponse.model_validate(response.json())
+
+
+def _limit_of(deployment: DeploymentResponse) -> str | None:
+    limit = deployment.global_concurrency_limit
+    return str(limit.id) if limit else None
+
+
+async def read_deployment(client: PrefectClient, name: str) -> DeploymentResponse:
+    try:
+        return await client.read_deployment_by_name(name)
+    except ObjectNotFound:
+        raise SettingError(f"there is no deployment named {name!r}") from None

@@ -1,0 +1,234 @@
+"""Sizes one flow run. The block, the workers and the step all come through here."""
+
+import math
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from prefect.client.schemas.objects import WorkPool
+
+from prefect_blocks import compat
+from prefect_blocks.config import TridentConfig
+from prefect_blocks.deployments.infrastructure import Infrastructure, infrastructure_for
+from prefect_blocks.deployments.launches import RunLaunch, Terms
+from prefect_blocks.deployments.subject import Subject, input_of
+from prefect_blocks.deployments.template import Template, environment_of, merge, with_environment
+from trident_flows.advisor.containers import MIN_CPUS, Resources, fit
+from trident_flows.advisor.desk import Desk
+from trident_flows.advisor.question import Answer, Question
+from trident_flows.advisor.recorder import recorder_for, start_record
+from trident_flows.history.location import Location
+from trident_flows.model.records import Bounds, Declaration, Launch
+from trident_flows.model.units import MAX_BYTES, format_memory
+from trident_flows.planning.places import Place, bounds_of, suitable
+from trident_flows.planning.problem import Option
+from trident_flows.settings import Mode, resolve_risk
+from trident_flows.sizing.ooms import retry_size
+
+DEADLINE_S = 3.0
+ORIGIN = "prefect-deployment"
+
+
+@dataclass(frozen=True)
+class Sized:
+    launch: RunLaunch
+    # To lay over the user's job variables.
+    variables: dict[str, Any]
+    summary: str
+    warnings: list[str]
+
+    def variables_for(self, launch: RunLaunch) -> dict[str, Any]:
+        """The same, but telling the run of another launch."""
+        if "env" not in self.variables:
+            return self.variables
+        env = with_environment(self.variables["env"], launch.environment())
+        return self.variables | {"env": env}
+
+    @property
+    def is_resized(self) -> bool:
+        attempt = self.launch.attempt
+        return attempt.granted_memory_bytes not in (None, attempt.declared_memory_bytes)
+
+
+@cache
+def _desk(store: Location, risk: float, _owner: int) -> Desk:
+    return Desk(store, DEADLINE_S, risk)
+
+
+def desk_for(config: TridentConfig) -> Desk:
+    return _desk(config._location(), resolve_risk(config.risk), os.getpid())
+
+
+class Sizing:
+    """Making one asks history, and may block for `DEADLINE_S`."""
+
+    def __init__(
+        self, subject: Subject, pool: WorkPool, variables: dict[str, Any], places: Sequence[Place]
+    ) -> None:
+        self._subject, self._config, self._places = subject, subject.config, places
+        self.mode = subject.config._resolved_mode()
+        home = _infrastructure(pool, variables)
+        self._written = subject.earlier.written if subject.earlier else home.written()
+        declared = Declaration(
+            subject.name,
+            gpus=subject.gpus or (subject.earlier.gpus if subject.earlier else 0) or home.gpus(),
+            gpu_memory_bytes=subject.gpu_memory_bytes,
+        )
+        self._declared = self._written.declare(declared)
+        self._bounds = self._find_bounds()
+        self._answer = self._ask()
+
+    def need(self) -> Option:
+        """What a node must hold. Raises `InfeasiblePlanError` if no pool's can."""
+        answer, declared, advice = self._answer, self._declared, self._answer.advice
+        sized, _ = self._fit(self._written)
+        gpu_bytes = advice.gpu_memory_bytes or 0
+        need = Option(1, sized.cpus or MIN_CPUS, sized.memory or 1, declared.gpus, gpu_bytes)
+        # Margins may be cut to fit a node. What the run itself is expected to use may not.
+        peak = advice.predicted_memory_bytes if answer.is_own else declared.memory_bytes
+        gpu_peak = advice.predicted_gpu_memory_bytes or declared.gpu_memory_bytes
+        least = replace(
+            need,
+            memory_bytes=max(
+                need.memory_bytes, min(peak or 0, self._config._most_bytes() or 2**62)
+            ),
+            gpu_memory_bytes=max(gpu_bytes, gpu_peak or 0),
+        )
+        suitable(self._subject.name, least, self._places)
+        return need
+
+    def best_place(self) -> Place | None:
+        """Where the work pool is given, and only the kind of node is left to choose."""
+        is_placed = self._places and self.mode is Mode.APPLY
+        return suitable(self._subject.name, self.need(), self._places)[0] if is_placed else None
+
+    def apply(
+        self, pool: WorkPool, own: dict[str, Any], place: Place | None, is_followed: bool = False
+    ) -> Sized:
+        """`own` are the user's job variables in that pool."""
+        routed = dict(place.route.get("job_variables", {})) if place else {}
+        variables = merge(routed, own)  # The user's own stand.
+        infrastructure = _infrastructure(pool, variables)
+        real = infrastructure.written()
+        written = self._written if self._subject.earlier else real
+        warnings: list[str] = []
+        notes: list[str] = []
+        if self.mode is Mode.APPLY:
+            wanted, notes = self._fit(written)
+            real, ignored = infrastructure.resize(wanted)
+            count = math.ceil(self._declared.gpus)
+            if count > infrastructure.gpus() and not infrastructure.set_gpus(count):
+                ignored.append("gpus")
+            if ignored:
+                warnings.append(
+                    f"the job template of work pool {pool.name!r} would ignore "
+                    f"{', '.join(ignored)}, so that is not applied and no saving is counted"
+                )
+            is_granted = self._answer.is_informed and real.memory == wanted.memory
+        else:
+            is_granted = False
+        can_grow = self.mode is Mode.APPLY and infrastructure.can_grow()
+        launch = self._launch(written, real, is_granted, can_grow, place, is_followed)
+        added = launch.environment()
+        if not environment_of(infrastructure.template.values).keys() & compat.PLUGIN_SWITCHES:
+            added[compat.PLUGIN_SWITCHES[0]] = "true"  # Our plugin measures the run.
+        if not infrastructure.template.add_environment(added):
+            warnings.append(f"work pool {pool.name!r} ignores env, so the run is not measured")
+        changed = {key: variables[key] for key in routed} | infrastructure.template.changed
+        return Sized(launch, changed, self._summary(launch, place, notes), warnings)
+
+    def _find_bounds(self) -> Bounds:
+        nodes = bounds_of(self._places, self._declared.gpus)
+        most = self._written.ceiling(
+            self._declared, self._config._most_bytes() or nodes.ceiling_bytes
+        )
+        ceiling = min(filter(None, (most, nodes.ceiling_bytes)), default=None)
+        return replace(nodes, ceiling_bytes=ceiling)
+
+    def _ask(self) -> Answer:
+        subject, config, source = self._subject, self._config, self._subject.source
+        size, arguments = subject.input_bytes, None
+        if size is None:
+            size, arguments = input_of(subject.name, subject.parameters, subject.input_parameter)
+        fingerprint, flow = subject.fingerprint, subject.name.partition("/")[0]
+        question = Question(
+            Launch(self._declared, fingerprint, size, flow, at=time.time()),
+            self._bounds,
+            source,
+            arguments,
+            is_cautious=True,
+            is_last_try=config.limits == "match" and not config.oom_resubmits,
+        )
+        [answer] = desk_for(config).ask([question])
+        recorder_for(config._location()).record_source(source)
+        if failed := subject.earlier and subject.earlier.failed_bytes:
+            larger = retry_size(failed, 0, self._bounds.ceiling_bytes, is_last=False, is_cold=False)
+            answer = answer.raised_to(larger, f"it ran out of memory at {format_memory(failed)}")
+            answer = replace(answer, most_bytes=max(answer.most_bytes, failed))
+        if answer.is_informed:
+            least = min(config._least_bytes() or 0, self._bounds.ceiling_bytes or MAX_BYTES)
+            answer = answer.raised_to(least, "min_memory")
+        cpus = [place.pool.cpus for place in self._places]
+        most_cpus = min(config.max_cpus or math.inf, max(cpus, default=math.inf))
+        return replace(
+            answer, advice=replace(answer.advice, cpus=min(answer.advice.cpus, most_cpus))
+        )
+
+    def _fit(self, written: Resources) -> tuple[Resources, list[str]]:
+        match, ceiling = self._config.limits == "match", self._bounds.ceiling_bytes
+        return fit(written, written.declare(self._declared), self._answer, match, ceiling)
+
+    def _launch(
+        self,
+        written: Resources,
+        real: Resources,
+        is_granted: bool,
+        can_grow: bool,
+        place: Place | None,
+        is_followed: bool,
+    ) -> RunLaunch:
+        subject, answer, earlier = self._subject, self._answer, self._subject.earlier
+        is_advised = answer.is_informed and self.mode is not Mode.OBSERVE
+        attempt = start_record(
+            written.declare(self._declared),
+            origin=ORIGIN,
+            pipeline=subject.name.partition("/")[0],
+            fingerprint=subject.fingerprint,
+            input_bytes=answer.input_bytes,
+            recommended_memory_bytes=answer.memory_bytes if is_advised else None,
+            granted_memory_bytes=real.memory if is_granted else None,
+            granted_cpus=real.cpus if is_granted else None,
+            memory_limit_bytes=real.memory_limit,
+        )
+        is_retry = earlier and earlier.failed_bytes
+        left = earlier.resubmits_left if earlier and is_retry else self._config.oom_resubmits
+        terms = Terms(
+            written,
+            compat.block_name(self._config) or (earlier.config if earlier else None),
+            subject.input_parameter,
+            place.pool.name if place else None,
+            self._declared.gpus,
+            self._bounds.ceiling_bytes,
+            resubmits_left=left if can_grow else 0,
+            is_followed=is_followed,
+        )
+        return RunLaunch(replace(attempt, host=None, process=None), terms)
+
+    def _summary(self, launch: RunLaunch, place: Place | None, notes: list[str]) -> str:
+        attempt, answer = launch.attempt, self._answer
+        if granted := attempt.granted_memory_bytes:
+            what = f"gets {format_memory(granted)}"
+            what += f" and {attempt.granted_cpus:g} CPUs" if attempt.granted_cpus else ""
+        elif attempt.recommended_memory_bytes:
+            what = f"runs as written; {format_memory(answer.memory_bytes)} is recommended"
+        else:
+            return f"{attempt.task} runs as written, and is measured"
+        where = f" in pool {place.pool.name}" if place else ""
+        return f"{attempt.task} {what}{where}: {'; '.join([*answer.advice.reasons, *notes])}"
+
+
+def _infrastructure(pool: WorkPool, variables: dict[str, Any]) -> Infrastructure:
+    return infrastructure_for(pool.type, Template(pool.base_job_template, variables))

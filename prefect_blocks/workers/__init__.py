@@ -1,0 +1,1 @@
+"""Worker types that size every run, however it was started."""

@@ -1,0 +1,64 @@
+"""The `trident-docker` worker."""
+
+import asyncio
+import time
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from docker.errors import NotFound
+from prefect.client.schemas.objects import FlowRun
+from prefect_docker.worker import DockerWorker
+
+from prefect_blocks import compat
+from prefect_blocks.deployments.launches import RunLaunch
+from prefect_blocks.workers.base import SizingWorker
+from prefect_blocks.workers.room import Room
+from trident_flows.advisor.pod_ending import oom_killed
+from trident_flows.model.records import Attempt, Status
+
+# How far back the engine's events are searched for a container that was removed.
+EVENTS_S = 3600
+
+
+class TridentDockerWorker(SizingWorker, DockerWorker):  # type: ignore[misc]
+    type = "trident-docker"
+    _display_name = "Docker, sized by Trident"
+    _description = "Runs each flow run in a Docker container that is sized from its history."
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._room = Room()
+
+    async def run_sized(
+        self, flow_run: FlowRun, configuration: Any, task_status: Any, launch: RunLaunch
+    ) -> Any:
+        # The engine may be another machine, so only a configured pool says what it holds.
+        places = self.places_of(await self.config_named(launch.terms.config))
+        async with self._room.holding(flow_run, launch, places, machine_bytes=None):
+            return await super().run_sized(flow_run, configuration, task_status, launch)
+
+    async def inspect(self, run: FlowRun, attempt: Attempt) -> Attempt | None:
+        state = await asyncio.to_thread(self._state, run)
+        if state.get("OOMKilled") and not state.get("Running"):
+            return oom_killed(attempt)
+        if state.get("Status") in ("exited", "dead"):
+            return replace(attempt, status=Status.KILLED, error=f"exit code {state['ExitCode']}")
+        return None
+
+    async def died_unseen(self, run: FlowRun) -> bool:
+        if not (run.state and run.state.is_running()):
+            return False
+        state = await asyncio.to_thread(self._state, run)
+        return bool(state.get("OOMKilled") and not state.get("Running"))
+
+    def _state(self, run: FlowRun) -> dict[str, Any]:
+        if not (container := (run.infrastructure_pid or "").rpartition(":")[2]):
+            return {}
+        with closing(compat.docker_client(self)) as engine:
+            try:
+                return dict(engine.containers.get(container).attrs["State"])
+            except NotFound:  # `auto_remove` leaves only the engine's recent events.
+                now, wanted = int(time.time()), {"container": container, "event": "oom"}
+                ooms = engine.events(since=now - EVENTS_S, until=now, filters=wanted, decode=True)
+                return {"OOMKilled": any(True for _ in ooms)}

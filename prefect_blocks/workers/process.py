@@ -1,0 +1,101 @@
+"""The `trident-process` worker. A process has no limits of its own, so the worker keeps them."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from prefect.client.schemas.objects import FlowRun
+from prefect.workers.process import ProcessJobConfiguration, ProcessVariables, ProcessWorker
+from pydantic import BaseModel, Field
+
+from prefect_blocks.deployments.endings import OOM_KILL
+from prefect_blocks.deployments.launches import RunLaunch
+from prefect_blocks.workers.base import SizingWorker
+from prefect_blocks.workers.room import Room
+from trident_flows.model.records import Attempt, Status
+from trident_flows.model.units import MAX_BYTES
+from trident_flows.profiling.board import Request, Sample
+from trident_flows.profiling.cgroup import available_memory, own_cgroup
+from trident_flows.profiling.monitor import Watch
+from trident_flows.workers.warden import Warden
+
+MOST_REMEMBERED = 1000
+
+
+class _Sizes(BaseModel):
+    memory_request: str | None = Field(
+        default=None, description="Reserved until history knows better, such as 2Gi."
+    )
+    memory_limit: str | None = Field(default=None, description="A run above this is stopped.")
+    cpu_request: str | None = Field(
+        default=None, title="CPU Request", description="The cores that its task runner plans for."
+    )
+
+
+class SizedProcessConfiguration(ProcessJobConfiguration, _Sizes):
+    pass
+
+
+class SizedProcessVariables(ProcessVariables, _Sizes):
+    pass
+
+
+class _Watcher:
+    """Stands between the worker and its caller, to learn the process's id."""
+
+    def __init__(self, task_status: Any, warden: Warden, attempt: Attempt) -> None:
+        self._task_status, self._warden, self._attempt = task_status, warden, attempt
+        self.watch: Watch | None = None
+
+    def started(self, pid: int) -> None:
+        limit = self._attempt.memory_limit_bytes or 0
+        request = Request(pid, 0, 0, MAX_BYTES, limit, is_whole=True)
+        self.watch = self._warden.watch(self._attempt.id, request)
+        if self._task_status:
+            self._task_status.started(pid)
+
+
+class TridentProcessWorker(SizingWorker, ProcessWorker):
+    type = "trident-process"
+    job_configuration = SizedProcessConfiguration
+    job_configuration_variables = SizedProcessVariables  # type: ignore[assignment]
+    _display_name = "Process, sized by Trident"
+    _description = "Runs each flow run as a process, once the memory that it needs is free."
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._room = Room()
+        self._warden = Warden(None, MAX_BYTES)
+        # By attempt: what was last seen of it, and whether it was killed for memory.
+        self._seen: dict[str, tuple[Sample, bool]] = {}
+
+    async def teardown(self, *exc_info: Any) -> None:
+        await super().teardown(*exc_info)
+        self._warden.close()
+
+    async def run_sized(
+        self, flow_run: FlowRun, configuration: Any, task_status: Any, launch: RunLaunch
+    ) -> Any:
+        places = self.places_of(await self.config_named(launch.terms.config))
+        async with self._room.holding(flow_run, launch, places, available_memory()):
+            self._warden.start()
+            watcher = _Watcher(task_status, self._warden, launch.attempt)
+            kills, code = own_cgroup().oom_kills() or 0, None
+            try:
+                result = await super().run_sized(flow_run, configuration, watcher, launch)
+                code = result.status_code
+                return result
+            finally:
+                sample = watcher.watch.end() if watcher.watch else Sample()
+                by_kernel = code == -9 and (own_cgroup().oom_kills() or 0) > kills
+                self._seen[launch.attempt.id] = (sample, bool(sample.stopped or by_kernel))
+                if len(self._seen) > MOST_REMEMBERED:
+                    del self._seen[next(iter(self._seen))]
+
+    async def inspect(self, run: FlowRun, attempt: Attempt) -> Attempt | None:
+        with suppress(KeyError):
+            sample, was_oom = self._seen[attempt.id]
+            peak = max(attempt.peak_memory_bytes or 0, sample.peak_bytes) or None
+            status, error = (Status.OOM, OOM_KILL) if was_oom else (Status.KILLED, None)
+            return replace(attempt, status=status, error=error, peak_memory_bytes=peak)
+        return None

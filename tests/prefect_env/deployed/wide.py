@@ -1,0 +1,27 @@
+"""A deployed flow that uses the runner."""
+
+import json
+import time
+from pathlib import Path
+
+from prefect import flow, task
+from prefect.context import FlowRunContext
+
+from prefect_blocks import TridentTaskRunner
+from trident_flows import trident_task
+
+
+@task
+@trident_task(name="hold", memory="150Mi", oom_retries=0)
+def hold(mib):
+    blocks = [b"x" * size for size in [2**20] * mib]
+    time.sleep(0.5)
+    return len(blocks)
+
+
+@flow(task_runner=TridentTaskRunner(memory="8Gi", cpus=4))
+def wide(out: str):
+    hold.map([20] * 4).result()
+    session = FlowRunContext.get().task_runner._run.session
+    found = [session.budget.memory_bytes, session.dispatcher.most_running["hold"]]
+    Path(out).write_text(json.dumps(found))

@@ -1,0 +1,24 @@
+"""The flows that tests deploy."""
+
+import os
+import signal
+import time
+
+from prefect import flow
+
+MIB = 2**20
+
+
+def hold(mib, seconds):
+    blocks = [b"x" * size for size in [MIB] * mib]
+    time.sleep(seconds)
+    return len(blocks)
+
+
+@flow
+def eat(mib: int = 1, how: str = "well"):
+    hold(mib, 0.3)
+    if how == "die":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if how == "fail":
+        raise ValueError("as asked")

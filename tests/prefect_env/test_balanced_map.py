@@ -1,0 +1,191 @@
+"""`balanced_map` under each runner that needs no cluster."""
+
+import asyncio
+import os
+import signal
+import threading
+import time
+from collections import Counter
+
+import pytest
+from flows import at_once, run
+from prefect import flow, task, unmapped
+from prefect.cache_policies import INPUTS
+from prefect.runtime import task_run
+from prefect.task_runners import ProcessPoolTaskRunner
+from support import MIB, history
+
+from prefect_blocks import balanced_map
+from trident_flows import SettingError, TaskKilledError, TaskOutOfMemoryError, trident_task
+from trident_flows.splitting import merge_sequences, split_sequence
+
+
+def on_threads(body, **options):
+    box = []
+    flow(lambda: box.append(body()), name="balanced", **options)()
+    return box[0]
+
+
+def test_tiny_items_share_task_runs_and_are_recorded_as_chunks():
+    @task
+    @trident_task(name="nap")
+    def nap(item):
+        time.sleep(0.001)
+        return item, task_run.id
+
+    results = on_threads(lambda: balanced_map(nap, (n for n in range(3000))))
+    runs = {run_id for _, run_id in results}
+    assert [item for item, _ in results] == list(range(3000)) and len(runs) < 150
+    assert {a.task_run_id for a in history("nap")} == runs
+    assert sum(a.chunk_items for a in history("nap")) == 3000
+
+
+def test_arguments_are_read_as_map_reads_them():
+    @task
+    def show(item, scale=1, words=(), split=None):
+        return item * scale, words, split
+
+    @task
+    async def later(item):
+        await asyncio.sleep(0)
+        return item
+
+    class Table:
+        @task
+        def lookup(self, key):
+            yield from (self, key)
+
+    def body():
+        three, table = later.submit(3), Table()
+        assert balanced_map(show, []) == [] and balanced_map(later, [7]) == [7]
+        assert balanced_map(lambda n: -n, later.submit([1, 2]), wait_for=[three]) == [-1, -2]
+        assert balanced_map(table.lookup, ["k"]) == [[table, "k"]]
+        options = {"words": unmapped(["a", three]), "split": unmapped("train")}
+        assert balanced_map(show, [1, three], [10, 20], **options) == [
+            (10, ["a", 3], "train"),
+            (60, ["a", 3], "train"),
+        ]
+        assert balanced_map(show, [2], scale=three, words="text") == [(6, "text", None)]
+        for arguments, message in [
+            (("text",), "put it in a list"),
+            ((5,), "must be iterable"),
+            (([1, 2], [1]), "unmapped"),
+            (([1], 1, 2, 3, 4), "too many"),
+        ]:
+            with pytest.raises(SettingError, match=message):
+                balanced_map(show, *arguments)
+
+    on_threads(body)
+    with pytest.raises(SettingError, match="inside a flow"):
+        balanced_map(show, [1])
+
+
+def test_retries_conditions_timeouts_and_hooks_are_each_items_own():
+    calls, failed, completed = Counter(), [], []
+
+    @task(
+        retries=2,
+        retry_delay_seconds=[0.05, 0.1],
+        timeout_seconds=2,
+        retry_condition_fn=lambda task, run, state: isinstance(state.data, KeyError),
+        on_failure=[lambda task, run, state: failed.append((run.name, run.run_count))],
+        on_completion=[lambda task, run, state: completed.append(state.data)],
+    )
+    def moody(item):
+        calls[item] += 1
+        if item == 5 or (item == 9 and calls[item] < 2):
+            raise KeyError(f"no {item}")
+        while item == 20:
+            time.sleep(0.01)
+        return item
+
+    with pytest.raises(KeyError, match="no 5") as raised:
+        on_threads(lambda: balanced_map(moody, range(300)))
+    assert raised.value.__notes__ == ["item 5 (5) of moody failed", "1 more failed: 20"]
+    assert calls == dict.fromkeys(range(300), 1) | {5: 3, 9: 2}
+    assert sorted(failed) == [("moody[20]", 1), ("moody[5]", 3)]
+    assert sorted(completed) == sorted(set(range(300)) - {5, 20})
+
+
+def test_a_cached_task_is_still_cached_item_by_item(tmp_path):
+    calls = []
+
+    @task(cache_policy=INPUTS)
+    def square(item, salt):
+        calls.append(item)
+        return item**2
+
+    def body():
+        return [balanced_map(square, some, str(tmp_path)) for some in ([1, 2], [2, 3])]
+
+    assert on_threads(body) == [[1, 4], [4, 9]] and sorted(calls) == [1, 2, 3]
+
+
+def logged(folder, **options):
+    """It holds 10 MiB for each element of its item, and dies of a negative one."""
+
+    @task
+    @trident_task(name="hold", **options)
+    def hold(part):
+        if part[0] < 0:
+            os.kill(os.getpid(), signal.SIGTERM)
+        held = [(b"x" * 10 * MIB, time.sleep(0.004)) for _ in part]
+        with open(folder / "done", "a") as log:
+            print(*part, file=log)
+        return list(part[: len(held)])
+
+    return hold
+
+
+def done(folder):
+    return sorted(map(int, (folder / "done").read_text().split()))
+
+
+def test_under_our_runner_an_oom_splits_the_item_and_reruns_no_other(tmp_path):
+    hold = logged(tmp_path, max_memory="400Mi", input_size=1)
+    items = [[n] for n in range(60)]
+    items[30:30] = [list(range(100, 160)), [-1]]
+    options = {"split": split_sequence, "merge": merge_sequences, "return_exceptions": True}
+    results = run(lambda: balanced_map(hold, items, **options), cpus=1)
+    killed = results.pop(31)
+    assert type(killed) is TaskKilledError and "item 31 ([-1])" in killed.__notes__[0]
+    assert results == items[:31] + items[32:]
+    assert done(tmp_path) == [*range(60), *range(100, 160)]
+    attempts = history("hold")
+    assert "oom" in {a.status for a in attempts} and len(attempts) < 40
+
+
+def test_an_item_that_cannot_be_split_is_retried_larger_and_then_fails_alone(tmp_path):
+    hold = logged(tmp_path, memory="150Mi", max_memory="500Mi", input_size=1)
+    items = [[0], list(range(10, 30)), list(range(100, 170)), [1]]
+    results = run(lambda: balanced_map(hold, items, return_exceptions=True), limits="match")
+    assert type(results[2]) is TaskOutOfMemoryError
+    assert [results[n] for n in (0, 1, 3)] == [items[n] for n in (0, 1, 3)]
+    assert done(tmp_path) == [0, 1, *range(10, 30)]
+
+
+def test_one_long_item_is_spread_over_the_cores():
+    @task
+    @trident_task(name="slow", memory="200Mi")
+    def slow(part):
+        time.sleep(0.05 * len(part))
+        return list(part)
+
+    options = {"split": split_sequence, "merge": merge_sequences}
+    assert run(lambda: balanced_map(slow, [range(160)], **options)) == [list(range(160))]
+    assert at_once(history("slow")) >= 3
+
+
+def test_a_process_pool_keeps_what_was_finished_when_it_breaks(tmp_path):
+    hold, items = logged(tmp_path, mode="off"), [[n] for n in range(20)]
+
+    def body():
+        unpicklable = balanced_map(
+            lambda n: threading.Lock() if n else n, [0, 1], return_exceptions=True
+        )
+        assert unpicklable[0] == 0 and "cannot leave its process" in str(unpicklable[1])
+        return balanced_map(hold, [*items[:5], [-1], *items[5:]], return_exceptions=True)
+
+    results = on_threads(body, task_runner=ProcessPoolTaskRunner(1))
+    kept = [each[0] for each in results if isinstance(each, list)]
+    assert kept and kept == done(tmp_path) and isinstance(results[5], Exception)

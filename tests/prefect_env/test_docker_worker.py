@@ -1,0 +1,80 @@
+"""The Docker worker on a real Prefect server. No engine runs, so its answers are played."""
+
+import asyncio
+from unittest import mock
+
+import pytest
+from deploying import deploy, make_pool, recorded, runs_of, save_config, seed, start
+from docker.errors import NotFound
+from prefect.states import Running
+from support import GIB, MIB
+
+from prefect_blocks.workers.docker import TridentDockerWorker
+
+OOM = {"Status": "exited", "ExitCode": 137, "OOMKilled": True}
+
+
+def engine_where(state, oom_events=()):
+    container = mock.Mock(id="c0ffee", status="exited", attrs={"State": state or OOM})
+    container.name = "container"
+    container.logs.return_value = []
+    engine = mock.Mock(version=lambda: {"Version": "27.0.0"})
+    engine.api.base_url = "unix://engine"
+    engine.containers.create.return_value = engine.containers.get.return_value = container
+    engine.containers.get.side_effect = None if state else NotFound("removed")
+    engine.events.return_value = oom_events
+    return engine
+
+
+def work(pool, engine, until):
+    async def run():
+        async with TridentDockerWorker(pool) as worker:
+            await worker.get_and_submit_flow_runs()
+            async with asyncio.timeout(120):
+                while not until():
+                    worker._follower._woken.set()
+                    await asyncio.sleep(0.3)
+
+    with mock.patch.object(TridentDockerWorker, "_get_client", return_value=engine):
+        asyncio.run(run())
+
+
+def is_settled(client, run):
+    return lambda: "trident-flows/settled" in client.read_flow_run(run.id).labels
+
+
+@pytest.mark.parametrize(
+    ("state", "oom_events", "status"),
+    [
+        (OOM, [], "oom"),
+        (None, [{"Action": "oom"}], "oom"),
+        (OOM | {"OOMKilled": False}, [], "killed"),
+    ],
+    ids=["killed for memory", "and removed", "killed by someone"],
+)
+def test_a_container_is_sized_and_only_an_oom_resubmitted(client, state, oom_events, status):
+    pool, config = make_pool(client, "trident-docker"), save_config(limits="match", oom_resubmits=1)
+    name = deploy(client, pool, image="x:1", mem_limit="2g", trident_config=config)
+    seed(name, 300)
+    engine, first = engine_where(state, oom_events), start(client, name)
+    work(pool, engine, is_settled(client, first))
+    limit = engine.containers.create.call_args.kwargs["mem_limit"]
+    ended = recorded(name, first)
+    assert 300 * MIB < ended.granted_memory_bytes == int(limit.removesuffix("m")) * MIB < GIB
+    assert ended.status == status
+    runs = runs_of(client, name)
+    assert len(runs) == 1 + (status == "oom")
+    if status == "oom":
+        work(pool, engine, is_settled(client, runs[1]))
+        assert recorded(name, runs[1]).memory_limit_bytes >= 2 * ended.memory_limit_bytes
+
+
+def test_a_kill_while_no_worker_waited_is_found(client):
+    pool = make_pool(client, "trident-docker")
+    name = deploy(client, pool, image="x:1", mem_limit="1g", trident_config=save_config())
+    run = start(client, name)
+    alive = engine_where({"Status": "running", "Running": True, "ExitCode": 0})
+    work(pool, alive, lambda: client.read_flow_run(run.id).infrastructure_pid)
+    client.set_flow_run_state(run.id, Running(), force=True)
+    work(pool, engine_where(OOM), is_settled(client, run))
+    assert client.read_flow_run(run.id).state.is_crashed() and recorded(name, run).status == "oom"

@@ -1,0 +1,176 @@
+"""Real workers and Jobs on a real API server. The tests play the job controller and the kubelet."""
+
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import kube
+import pytest
+from deploying import (
+    deploy,
+    events_of,
+    make_pool,
+    recorded,
+    runs_of,
+    save_config,
+    seed,
+    settled,
+    start,
+    worker,
+)
+from prefect.states import AwaitingRetry, Running
+from support import GIB, MIB, history, limited_cgroup, wait_until
+
+from prefect_blocks import TridentConfig, TridentDeployment
+from trident_flows.model.units import parse_memory
+
+pytestmark = pytest.mark.timeout(400)
+SIZES = {"memory_request": "1Gi", "memory_limit": "1Gi", "image": "x"}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kubernetes")
+    with kube.kubernetes(folder) as api:
+        api.worker = lambda pool: worker(pool, folder, KUBECONFIG=str(folder / "kubeconfig"))
+        yield api
+
+
+@pytest.fixture(scope="module")
+def pool(client, cluster):
+    name = make_pool(client, "trident-kubernetes")
+    with cluster.worker(name):
+        yield name
+
+
+def job_of(cluster, run, number=1):
+    def find():
+        selector = {"labelSelector": f"prefect.io/flow-run-id={run.id}"}
+        jobs = cluster.get(kube.JOBS, params=selector).json()["items"]
+        return sorted(jobs, key=lambda job: job["metadata"]["creationTimestamp"])[number - 1 :]
+
+    return wait_until(find, 120, every=0.3)[0]
+
+
+def memory_of(job):
+    resources = job["spec"]["template"]["spec"]["containers"][0]["resources"]
+    return tuple(parse_memory(resources[part]["memory"]) for part in ("requests", "limits"))
+
+
+def begin(client, cluster, run):
+    pod = kube.start_job(cluster, job := job_of(cluster, run))
+    client.set_flow_run_state(run.id, Running(), force=True)
+    return job, pod
+
+
+def end(cluster, job, pod, reason="OOMKilled"):
+    kube.report(cluster, pod, "Failed", {"terminated": {"exitCode": 137, "reason": reason}})
+    kube.fail_job(cluster, job)
+
+
+def nth_run(client, name, number):
+    return wait_until(lambda: runs_of(client, name)[number - 1 :], 120, every=0.3)[0]
+
+
+def test_a_kill_is_resubmitted_once_across_restarts_and_within_bounds(client, cluster):
+    pool = make_pool(client, "trident-kubernetes")
+    name = deploy(
+        client, pool, trident_config=save_config(oom_resubmits=5, max_memory="1536Mi"), **SIZES
+    )
+    first = start(client, name, mib=3)
+    with cluster.worker(pool):
+        job, pod = begin(client, cluster, first)
+    end(cluster, job, pod)  # While no worker runs.
+    with cluster.worker(pool):
+        second = nth_run(client, name, 2)
+        job, pod = begin(client, cluster, second)
+    assert memory_of(job) == (1536 * MIB, 1536 * MIB) and second.parameters == {"mib": 3}
+    # As if the worker had died just before it marked the kill as dealt with.
+    client.update_flow_run_labels(first.id, {"trident-flows/settled": ""})
+    with cluster.worker(pool):
+        end(cluster, job, pod)
+        settled(client, second)
+        wait_until(lambda: client.read_flow_run(first.id).labels["trident-flows/settled"])
+    assert len(runs_of(client, name)) == 2  # The second had all that it may have.
+    assert [(a.status, a.error) for a in history(name)] == [("oom", "OOMKilled")] * 2
+
+
+def test_without_consent_nothing_is_rerun_but_the_next_run_is_larger(client, cluster, pool):
+    name = deploy(client, pool, trident_config=save_config(), **SIZES)
+    seed(name, 300)
+    job, pod = begin(client, cluster, first := start(client, name))
+    request, limit = memory_of(job)
+    assert 300 * MIB < request < 400 * MIB and limit == GIB
+    end(cluster, job, pod)
+    settled(client, first)
+    assert recorded(name, first).status == "oom" and len(runs_of(client, name)) == 1
+    assert min(memory_of(job_of(cluster, start(client, name)))) >= 2 * GIB
+
+
+def test_evictions_and_other_crashes(client, cluster, pool):
+    config = save_config(oom_resubmits=1)
+    evicted, rescheduled, crashed = names = [
+        deploy(client, pool, trident_config=config, **SIZES | {"memory_request": "200Mi"})
+        for _ in range(3)
+    ]
+    runs = [start(client, name) for name in names]
+    jobs, pods = zip(*(begin(client, cluster, run) for run in runs), strict=True)
+    kube.evict(cluster, pods[0], "400Mi")
+    kube.fail_job(cluster, jobs[0])
+    kube.evict(cluster, pods[1], "400Mi")
+    client.set_flow_run_state(runs[1].id, AwaitingRetry())  # As a run does on SIGTERM.
+    end(cluster, jobs[2], pods[2], reason="Error")
+    assert memory_of(job_of(cluster, nth_run(client, evicted, 2))) == (800 * MIB, GIB)
+    assert memory_of(job_of(cluster, runs[1], number=2)) == (800 * MIB, GIB)
+    settled(client, runs[2])
+    endings = [recorded(name, run) for name, run in zip(names, runs, strict=True)]
+    assert [(a.status, a.error) for a in endings[:2]] == [("oom", "Evicted")] * 2
+    assert endings[2].status == "killed"
+    assert len(runs_of(client, rescheduled)) == len(runs_of(client, crashed)) == 1
+
+
+def test_a_real_flow_in_a_pod_is_killed_by_the_kernel_then_measured(
+    client, cluster, pool, tmp_path
+):
+    with limited_cgroup("probe") as may:
+        if not may:
+            pytest.skip("may not create a cgroup v1 group")
+    variables = {"memory_limit": "500Mi", "image": "x"}
+    name = deploy(client, pool, trident_config=save_config(oom_resubmits=1), **variables)
+    for old in cluster.get(kube.PODS).json()["items"]:
+        cluster.delete(f"{kube.PODS}/{old['metadata']['name']}")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    with kube.Kubelet(
+        cluster, tmp_path, {"PATH": path, "HOME": str(tmp_path), "DO_NOT_TRACK": "1"}
+    ):
+        first = start(client, name, mib=450)
+        pod = kube.start_job(cluster, job := job_of(cluster, first))
+        address = f"{kube.PODS}/{pod['metadata']['name']}"
+        wait_until(lambda: cluster.get(address).json()["status"]["phase"] == "Failed", 120, 0.3)
+        kube.fail_job(cluster, job)
+        second = nth_run(client, name, 2)
+        kube.start_job(cluster, job_of(cluster, second))
+        ended = recorded(name, second)
+    assert recorded(name, first).error == "OOMKilled"
+    assert ended.status == "succeeded" and ended.granted_memory_bytes == 1000 * MIB
+    assert 550 * MIB < ended.peak_memory_bytes < 750 * MIB  # Prefect's two processes, too.
+
+
+def test_the_block_hears_of_kills_from_a_stock_worker(client, cluster):
+    pool = make_pool(client, "kubernetes")
+    name = deploy(client, pool, **SIZES | {"memory_request": "300Mi"})
+    block = TridentDeployment(deployment=name, config=TridentConfig(oom_resubmits=1))
+    with cluster.worker(pool), ThreadPoolExecutor() as threads:
+        waiting = threads.submit(block.run, poll_interval=0.3, timeout=200)
+        job, pod = begin(client, cluster, nth_run(client, name, 1))
+        kube.evict(cluster, pod, "400Mi")
+        kube.fail_job(cluster, job)
+        job, pod = begin(client, cluster, second := nth_run(client, name, 2))
+        assert memory_of(job) == (800 * MIB, GIB)
+        end(cluster, job, pod)
+        assert waiting.result().id == second.id  # It had one resubmission.
+        assert len(wait_until(lambda: events_of(client, name, "oom")[1:])) == 1
+        third = block.run(timeout=0)
+    assert parse_memory(third.job_variables["memory_limit"]) >= 2 * GIB
+    assert [a.error for a in history(name)] == ["Evicted", "OOMKilled"]

@@ -1,0 +1,250 @@
+"""The runner on a real Ray cluster of three nodes. Its GPUs are logical."""
+
+import os
+import signal
+import time
+
+import psutil
+import pytest
+from deploying import events_of, logs_of, save_config, seed, unique
+from flows import artifact_of, at_once
+from local_ray import local_cluster
+from prefect import flow, get_run_logger, task
+from prefect.runtime import flow_run
+from support import GIB, MIB, history, wait_until
+
+from prefect_blocks import TridentTaskRunner, balanced_map
+from trident_flows import (
+    InfeasiblePlanError,
+    SettingError,
+    TaskKilledError,
+    TaskOutOfMemoryError,
+    current_grant,
+    trident_task,
+)
+from trident_flows.advisor.advisor import Advisor
+from trident_flows.history.location import locate
+from trident_flows.splitting import merge_sequences, split_sequence
+
+pytestmark = pytest.mark.timeout(400)
+POOLS = [
+    {"name": "small", "cpus": 2, "memory": "1Gi", "labels": {"kind": "small"}},
+    {"name": "gpu", "cpus": 2, "memory": "64Gi", "gpus": 2, "labels": {"kind": "gpu"}},
+]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    nodes = (
+        {"num_cpus": 0},
+        {"num_cpus": 2, "memory": GIB, "labels": {"kind": "small"}},
+        {"num_cpus": 2, "num_gpus": 2, "memory": 2 * GIB, "labels": {"kind": "gpu"}},
+    )
+    # The nodes' own store cannot be reached, or even spooled to.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRIDENT_DB", "mysql://nowhere")
+        with local_cluster(*nodes) as started:
+            patch.delenv("TRIDENT_DB")
+            import ray
+
+            ray.init(started.address, log_to_driver=False)
+            yield started
+
+
+def run(body, **runner):
+    box = []
+    flow(lambda: box.append(body()), name="ray", task_runner=TridentTaskRunner(**runner))()
+    return box[0]
+
+
+def probe(name, **options):
+    @task
+    @trident_task(name=name, **options)
+    def look(mib=1, seconds=0.1):
+        blocks = [b"x" * size for size in [2**20] * mib]
+        time.sleep(seconds)
+        get_run_logger().info("held %d", len(blocks))
+        return current_grant(), os.environ["CUDA_VISIBLE_DEVICES"]
+
+    return look
+
+
+def test_it_listens_on_loopback_only(cluster):
+    pids = [
+        p.process.pid
+        for node in cluster.list_all_nodes()
+        for ps in node.all_processes.values()
+        for p in ps
+    ]
+    listening = [
+        c for pid in pids for c in psutil.Process(pid).net_connections() if c.status == "LISTEN"
+    ]
+    assert listening and {c.laddr.ip.removeprefix("::ffff:") for c in listening} == {"127.0.0.1"}
+
+
+def test_each_attempt_gets_its_sizes_and_labels_from_the_plan(client, cluster):
+    import ray
+
+    name = unique("light")
+    seed(name, 120, cpu_seconds=2.0)
+    light, heavy = probe(name, memory="900Mi"), probe("heavy", memory="300Mi", gpus=1)
+    kinds = {node["NodeID"]: node["Labels"].get("kind") for node in ray.nodes()}
+    taken = {"small": [], "gpu": []}
+
+    def body():
+        futures = [*light.map([10] * 4, 3.0), *heavy.map([10] * 2, 6.0)]
+        while not all(future.wrapped_future.done() for future in futures):
+            for node, free in ray._private.state.available_resources_per_node().items():
+                if kinds[node]:
+                    taken[kinds[node]].append((free.get("memory", 0), free.get("GPU", 0)))
+            time.sleep(0.1)
+        return [future.result() for future in futures], flow_run.id
+
+    results, run_id = run(body, pools=POOLS)
+    grants, devices = zip(*results, strict=True)
+    assert all(120 * MIB < g.memory_bytes < 200 * MIB and g.cpus < 1 for g in grants[:4])
+    assert devices[:4] == ("",) * 4 and set(devices[4:]) == {"0", "1"}
+    # What Ray itself reserved, on the nodes with those labels.
+    assert min(taken["small"])[0] == GIB - sum(grant.memory_bytes for grant in grants[:4])
+    assert min(taken["gpu"]) == (2 * GIB - 600 * MIB, 0)
+    attempts = history(name)[-4:]
+    assert at_once(attempts) > 1
+    assert all(a.peak_method == "exact" and a.peak_memory_bytes > 50 * MIB for a in attempts)
+    assert f"| {name} | 4 | 4 | small |" in artifact_of(client, run_id)
+    assert events_of(client, name, "resized")[0].payload["declared_memory_bytes"] == 900 * MIB
+    wait_until(lambda: logs_of(client, client.read_flow_run(run_id)).count("held 10") == 6)
+
+
+def test_memory_is_enforced_and_the_retry_is_larger(client, cluster):
+    name = unique("greedy")
+    greedy, capped = (
+        probe(name, memory="150Mi"),
+        probe("capped", memory="150Mi", max_memory="200Mi"),
+    )
+    config = save_config(limits="match", pools=POOLS)
+
+    def body():
+        with pytest.raises(TaskOutOfMemoryError, match="raise max_memory"):
+            capped.submit(300).result()
+        return greedy.submit(150, 0.5).result()[0]
+
+    assert run(body, config=config).memory_bytes > 250 * MIB
+    assert [a.status for a in history(name)] == ["oom", "succeeded"]
+    assert events_of(client, name, "oom")[0].payload["granted_memory_bytes"] == 150 * MIB
+
+
+def test_an_overrun_is_stopped_before_it_fills_its_node(cluster):
+    honest, liar = probe("honest", memory="600Mi"), probe("liar", memory="150Mi")
+
+    def body():
+        futures = [honest.submit(450, 8.0), liar.submit(550, 5.0)]
+        return [future.result() for future in futures]
+
+    run(body, pools=POOLS[:1])
+    assert [a.status for a in history("honest")] == ["succeeded"]
+    assert [a.status for a in history("liar")] == ["oom", "succeeded"]
+
+
+@pytest.mark.parametrize("victim", ["itself", "ray's worker"])
+def test_a_killed_task_runs_as_often_as_prefect_says(cluster, tmp_path, victim):
+    @task(retries=1)
+    def die(path):
+        with open(path, "a") as file:
+            file.write("x")
+        above = psutil.Process().parents()
+        target = next(p for p in above if p.name().startswith("ray::"))
+        os.kill(os.getpid() if victim == "itself" else target.pid, signal.SIGKILL)
+        time.sleep(30)
+
+    with pytest.raises(TaskKilledError):
+        run(lambda: die.submit(tmp_path / "calls").result(), pools=POOLS)
+    assert (tmp_path / "calls").read_text() == "xx"
+    assert [a.status for a in history("die")] == ["killed" if victim == "itself" else "lost"] * 2
+
+
+def test_prefect_features_and_remote_options_work_on_discovered_nodes(cluster):
+    from prefect_ray.context import remote_options
+
+    @task
+    def child(number):
+        if number < 0:
+            raise KeyError(number)
+        return number + 1, os.environ["CUDA_VISIBLE_DEVICES"]
+
+    @task
+    def parent():
+        return child.submit(1).result()
+
+    @task(timeout_seconds=0.5)
+    def slow():
+        time.sleep(60)
+
+    def body():
+        with remote_options(num_gpus=2):
+            on_gpus = child.submit(5)
+        nested, late, wrong = parent.submit(), slow.submit(), child.submit(-1)
+        with pytest.raises(KeyError):
+            wrong.result()
+        late.wait()
+        return on_gpus.result(), nested.result(), late.state.name
+
+    assert run(body, address=cluster.address) == ((6, "0,1"), (2, ""), "TimedOut")
+
+
+def test_an_impossible_need_is_not_left_pending(cluster):
+    with pytest.raises(InfeasiblePlanError, match="it needs 8Gi of memory and a node has 2Gi"):
+        run(lambda: probe("huge", memory="8Gi").submit().result(), pools=POOLS)
+    absent = [{"name": "absent", "cpus": 2, "memory": "1Gi", "labels": {"kind": "none"}}]
+    with pytest.raises(InfeasiblePlanError, match="no live Ray node in the pool 'absent'"):
+        run(lambda: probe("lost").submit().result(), pools=absent, node_wait=1)
+    with pytest.raises(SettingError, match="the pools are the budget"):
+        TridentTaskRunner(memory="1Gi", pools=POOLS)
+
+
+def test_a_task_may_run_a_steered_pipeline_of_its_own(cluster):
+    @task
+    @trident_task(memory="1Gi")
+    def total(address):
+        import ray.data
+
+        from trident_flows.ray_data import adapt
+
+        ray.init(address, log_to_driver=False)
+        one = ray.data.TaskPoolStrategy(size=1)
+        doubled = ray.data.from_items([1, 2, 3]).map(lambda r: {"n": 2 * r["item"]}, compute=one)
+        return sum(row["n"] for row in adapt(doubled, name="inner").take_all())
+
+    address = cluster.address
+    assert run(lambda: total.submit(address).result(), memory="2Gi", cpus=1) == 12
+    with Advisor(locate()) as advisor:
+        [kept] = advisor.store.runs("ray-data/inner", 5)
+    assert kept.shape[0]["rows"] == 3
+
+
+@pytest.mark.parametrize("runner", ["ours", "prefect-ray's"])
+def test_a_balanced_map_outlives_a_death_on_ray(cluster, tmp_path, runner):
+    import ray
+    from prefect_ray import RayTaskRunner
+
+    @task
+    @trident_task(name="spread", memory="300Mi", mode="off" if runner != "ours" else None)
+    def spread(part):
+        if len(part) > 2:
+            if runner != "ours":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise MemoryError
+        with open(tmp_path / "done", "a") as log:
+            print(*part, file=log)
+        return list(part)
+
+    items = [[n] for n in range(200)] + [[200, 201, 202]]
+    options = {
+        "split": split_sequence,
+        "merge": merge_sequences,
+        "load": lambda _: {"seconds": 0.01},
+    }
+    pools = [pool | {"gpus": 0} for pool in POOLS]
+    chosen = TridentTaskRunner(pools=pools) if runner == "ours" else RayTaskRunner()
+    assert flow(lambda: balanced_map(spread, items, **options), task_runner=chosen)() == items
+    assert sorted(map(int, (tmp_path / "done").read_text().split())) == list(range(203))
+    assert ray.is_initialized() and (runner != "ours" or len(history("spread")) < 40)
