@@ -4,23 +4,55 @@ PYTHON ?= python3
 PREFECT := .venv/prefect
 AIRFLOW := .venv/airflow
 MODELS := .venv/models
+TOOLS := .venv/tools
+# Without micromamba, tests look for these programs on PATH.
+SERVERS := $(if $(shell command -v micromamba),.venv/servers/.ready)
 
-.PHONY: demo test test-prefect test-airflow test-models lint benchmarks clean
+# Tests start hundreds of interpreters, and each would compile Trident again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo demo-airflow demo-pdfs demo-videos test test-prefect test-airflow test-ray test-core test-models test-installs servers install-into lint benchmarks clean
 
 # make demo PDFS=some/folder uses real documents.
 demo: $(PREFECT)/.ready
 	$(PREFECT)/bin/python dags_examples/documents/demo.py $(if $(PDFS),"$(PDFS)")
 
-test: test-prefect test-airflow test-models
+demo-airflow: $(AIRFLOW)/.ready
+	$(AIRFLOW)/bin/python dags_examples/airflow_demo.py
 
-test-prefect: $(PREFECT)/.ready
-	$(PREFECT)/bin/python -m pytest tests/core tests/prefect_env
+# Ray Data pipelines with real models, steered live. PDFS= and VIDEOS= name folders of real files.
+demo-pdfs: $(MODELS)/.ready
+	$(MODELS)/bin/python dags_examples/ray_data/pdfs.py $(if $(PDFS),"$(PDFS)")
 
-test-airflow: $(AIRFLOW)/.ready
+demo-videos: $(MODELS)/.ready
+	$(MODELS)/bin/python dags_examples/ray_data/videos.py $(if $(VIDEOS),"$(VIDEOS)")
+
+# The suites can run side by side: make -j3 --output-sync test. Those with servers start first.
+# DONE names any that have been run already.
+test: $(filter-out $(DONE),test-prefect test-airflow test-ray test-models test-core)
+
+test-prefect: $(PREFECT)/.ready $(SERVERS)
+	$(PREFECT)/bin/python -m pytest tests/prefect_env
+
+test-airflow: $(AIRFLOW)/.ready $(SERVERS)
 	$(AIRFLOW)/bin/python -m pytest tests/airflow_env
+
+test-ray: $(PREFECT)/.ready
+	$(PREFECT)/bin/python -m pytest tests/ray_env
+
+# The threads of BLAS and torch spin while they wait for each other on a busy machine.
+test-ray test-core test-models: export OMP_NUM_THREADS := 1
+
+test-core: $(PREFECT)/.ready
+	$(PREFECT)/bin/python -m pytest tests/core
 
 test-models: $(MODELS)/.ready
 	$(MODELS)/bin/python -m pytest tests/models_env
+
+# The wheel and each extra alone. `make test` leaves it out, since it installs thirteen times.
+# EXTRA=ray tries only that one.
+test-installs:
+	PYTHON=$(PYTHON) .ci/installs $(EXTRA)
 
 lint: $(PREFECT)/.ready
 	$(PREFECT)/bin/ruff check .
@@ -29,24 +61,60 @@ lint: $(PREFECT)/.ready
 	$(PREFECT)/bin/lint-imports
 
 # make benchmarks TRACES=some/folder also replays the recorded jobs in it.
-benchmarks: $(PREFECT)/.ready $(AIRFLOW)/.ready $(MODELS)/.ready
-	for name in overhead drift solver skewed_memory sizing_speed; do \
+benchmarks: $(PREFECT)/.ready $(AIRFLOW)/.ready $(MODELS)/.ready $(SERVERS)
+	for name in overhead drift solver skewed_memory sizing_speed prefect_submission scale survival \
+		fanout/tiny_prefect fanout/processes fanout/simulated fanout/memory; do \
 		$(PREFECT)/bin/python benchmarks/$$name.py || exit 1; \
 	done
 	$(AIRFLOW)/bin/python benchmarks/airflow_parse.py
+	$(AIRFLOW)/bin/python benchmarks/airflow_decision.py
+	$(AIRFLOW)/bin/python benchmarks/fanout/tiny_airflow.py
+	$(PREFECT)/bin/python benchmarks/steering/emulated.py
+	$(PREFECT)/bin/python benchmarks/steering/simulated.py
+	$(MODELS)/bin/python benchmarks/steering/capped_pdfs.py
 	$(MODELS)/bin/python benchmarks/code_model.py
 	$(if $(TRACES),$(MODELS)/bin/python benchmarks/traces.py "$(TRACES)")
 
 clean:
 	rm -rf .venv .demo .benchmarks
 
-$(PREFECT)/.ready: EXTRAS := demo,postgres,gpu,test,lint
-$(AIRFLOW)/.ready: EXTRAS := airflow,postgres,test
-$(MODELS)/.ready: EXTRAS := code-model,test,benchmarks
+$(PREFECT)/.ready: EXTRAS := demo,prefect-kubernetes,prefect-docker,prefect-ray,postgres,gpu,test,lint
+$(AIRFLOW)/.ready: EXTRAS := airflow-kubernetes,ray,postgres,test,test-celery
+$(MODELS)/.ready: EXTRAS := demo-ray,test,benchmarks
 
-.venv/%/.ready: pyproject.toml constraints/common.txt constraints/%.txt
+# uv reads none of pip's settings. This gives one of them as flags, by pip's order of precedence.
+pip_flags = $$(for section in :env: install global; do \
+		printf '%s\n' "$$settings" | sed -n "s/^$$section\.$(1)='\(.*\)'/\1/p"; \
+	done | sed -E 's/\\n/ /g; s/[^ ]+/--$(1)=&/g; q')
+
+install = settings=$$($(TOOLS)/bin/python -m pip config list) && \
+	$(TOOLS)/bin/uv pip install --quiet --python $(1) --system-certs \
+		--index-strategy unsafe-best-match \
+		$(foreach name,index-url extra-index-url find-links cert,$(call pip_flags,$(name)))
+
+install-into: $(TOOLS)/.ready
+	@$(call install,$(VENV)) $(WANTED)
+
+# Byte code is compiled ahead, so that compiling adds to no measured peak. These are left until
+# they are imported: they are large, and little of them ever is.
+LATER := .*/tests|apprise|kubernetes/aio|mypy|plotly|statsmodels|sympy|torch|transformers
+LATER := $(LATER)|ray/(llm|rllib|serve|train|tune)
+.venv/%/.ready: pyproject.toml constraints/common.txt constraints/%.txt | $(TOOLS)/.ready
+	$(PYTHON) -m venv --without-pip .venv/$*
+	@echo "Installing into .venv/$*; this can take a few minutes, once."
+	@$(call install,.venv/$*) -c constraints/common.txt -c constraints/$*.txt -e ".[$(EXTRAS)]"
+	@# As with pip, a library's file that does not compile is no error.
+	.venv/$*/bin/python -m compileall -qq -j0 -x 'site-packages/($(LATER))/' .venv/$*/lib || true
+	touch $@
+
+$(TOOLS)/.ready: constraints/common.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; try make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv/$*
-	@echo "Installing into .venv/$*; this takes a few minutes, once."
-	.venv/$*/bin/python -m pip install --quiet -c constraints/common.txt -c constraints/$*.txt -e ".[$(EXTRAS)]"
+	$(PYTHON) -m venv $(TOOLS)
+	$(TOOLS)/bin/python -m pip install --quiet -c constraints/common.txt uv
+	touch $@
+
+servers: $(SERVERS)
+
+.venv/servers/.ready:
+	micromamba create -y -q -p .venv/servers -c conda-forge kubernetes-server=1.34.3 etcd redis-server
 	touch $@

@@ -1,8 +1,10 @@
 """What the provider adds to parsing a DAG file of 20 tasks. Run it where Airflow is installed.
 
-Each parse is a new process that has imported Airflow already, as the DAG processor's are.
+Each parse is a new process that has imported Airflow already. The DAG processor has loaded its
+plugins before it forks to parse; a task's own parse, at worst, has not.
 """
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -18,46 +20,69 @@ from airflow.sdk import DAG, task
 
 with DAG("parsed"):
     for number in range(19):
-        @task(task_id=f"task_{{number}}")
         {decorator}
         def work(): ...
         work()
     {last}
 """
 PLAIN = DAG.format(
-    imports="", decorator="", last="BranchPythonOperator(task_id='last', python_callable=print)"
+    imports="",
+    decorator="@task(task_id=f'task_{number}')",
+    last="BranchPythonOperator(task_id='last', python_callable=print)",
 )
 OURS = DAG.format(
-    imports="import airflow_provider.plugin\n"
-    "from airflow_provider.operators import TridentDriftCheckOperator\n"
-    "from trident_flows import trident_task",
-    decorator="@trident_task(memory='1Gi')",
-    last="TridentDriftCheckOperator(task_id='last')",
+    imports="from airflow_provider.operators import TridentPlanOperator",
+    decorator="@task.trident(task_id=f'task_{number}', memory='1Gi')",
+    last="TridentPlanOperator(task_id='last')",
 )
+APPLY = {"TRIDENT__APPLY": "true", "TRIDENT__QUEUES": "small=1Gi"}
+CASES = {
+    "without the provider": (PLAIN, {}),
+    "installed": (PLAIN, {}),
+    "apply on, DAG unedited": (PLAIN, APPLY),
+    "our operators": (OURS, {}),
+    "our operators, apply on": (OURS, APPLY),
+}
 PARSE = """
-import sys, time
+import gc, sys, time
 import airflow.sdk
 from airflow.dag_processing.dagbag import DagBag
+from airflow.settings import get_policy_plugin_manager
+if sys.argv[2].startswith("without"):
+    get_policy_plugin_manager().unregister(name="trident")
+elif sys.argv[3] == "dag-processor":
+    from airflow.listeners.listener import get_listener_manager
+    get_listener_manager()  # As its job does when it starts. This loads the plugins.
+gc.collect()
+gc.freeze()  # As Airflow does. A full collection would cost more than the parse, at random.
 started = time.perf_counter()
+if not sys.argv[2].startswith("without"):
+    import airflow_provider.plugin
 bag = DagBag(sys.argv[1])
 assert len(bag.dags["parsed"].tasks) == 20, bag.import_errors
 print(1000 * (time.perf_counter() - started))
 """
 
 
+def parse(path, name, place):
+    text, settings = CASES[name]
+    path.write_text(text)
+    variables = os.environ | {f"AIRFLOW__{key}": value for key, value in settings.items()}
+    variables |= {"AIRFLOW__CORE__LOAD_EXAMPLES": "false"}
+    variables |= {"AIRFLOW_HOME": str(path.parent), "DO_NOT_TRACK": "1"}
+    command = [sys.executable, "-c", PARSE, path, name, place]
+    return float(subprocess.check_output(command, env=variables).split()[-1])
+
+
 def main():
+    for package in ("airflow_provider", "trident_flows"):  # As installing a wheel does.
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
+    cases = [(name, "dag-processor") for name in CASES] + [(list(CASES)[-1], "a task")]
     with tempfile.TemporaryDirectory() as home:
-        settings = {"CORE__LOAD_EXAMPLES": "false", "TRIDENT__PROFILE": "true"}
-        variables = os.environ | {f"AIRFLOW__{key}": value for key, value in settings.items()}
-        variables |= {"AIRFLOW_HOME": home, "DO_NOT_TRACK": "1"}
-        times = {"plain": [], "trident": []}
-        for _ in range(REPEATS):
-            for name, text in (("plain", PLAIN), ("trident", OURS)):
-                (path := Path(home, f"{name}.py")).write_text(text)
-                output = subprocess.check_output([sys.executable, "-c", PARSE, path], env=variables)
-                times[name].append(float(output.split()[-1]))
-    plain, ours = (statistics.median(each) for each in times.values())
-    print(f"median ms: {plain:.0f} plain, {ours:.0f} ours; {ours - plain:.0f} more (target: 50)")
+        rounds = [[parse(Path(home, "parsed.py"), *case) for case in cases] for _ in range(REPEATS)]
+    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    for (name, place), median in zip(cases, medians, strict=True):
+        print(f"{name}, in {place}: {median:.0f} ms, {median - medians[0]:+.0f} (target: +50)")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from trident_flows.history.location import locate
 from trident_flows.learning.encoders import TokenEncoder, new_encoder
 from trident_flows.learning.examples import collect, split
 from trident_flows.learning.fitting import Fitter
-from trident_flows.learning.progress import silent
+from trident_flows.model.progress import silent
 from trident_flows.sizing.code_model import predict
 from trident_flows.sizing.model import Model
 from trident_flows.sizing.policy import Policy

@@ -12,7 +12,7 @@ from trident_flows.backtest.ours import Ours
 from trident_flows.learning.encoders import TokenEncoder
 from trident_flows.learning.examples import collect, split
 from trident_flows.learning.fitting import Fitter
-from trident_flows.learning.progress import silent
+from trident_flows.model.progress import silent
 from trident_flows.model.records import Attempt, Bounds, Declaration, Launch, Status
 from trident_flows.sizing.policy import Policy
 

@@ -20,6 +20,8 @@ CASES = [
     ("two pools, with barriers", "small", True),
     ("two pools, streaming, bulky replicas", "bulky", False),
 ]
+# Stages and pools, with as many pairs as a SPEC may have.
+WIDEST = [(200, 5), (20, 50)]
 
 
 def pipeline(seed, nodes, name, sizes, has_barriers):
@@ -48,11 +50,39 @@ def pipeline(seed, nodes, name, sizes, has_barriers):
     return stages, pools
 
 
+def wide(seed, count, kinds):
+    """A stream whose every stage may run in every pool, at a speed of its own."""
+    r = random.Random(seed)
+    shapes = [([8, 40, 200], [16, 32, 64], [64 * GIB, 128 * GIB, 256 * GIB])] * kinds
+    pools = [Pool(f"p{n}", *map(r.choice, shape)) for n, shape in enumerate(shapes)]
+    stages = []
+    for index in range(count):
+        cpus, memory = r.choice([0.5, 1, 2, 4]), r.choice([1, 2, 4, 8]) * GIB
+        options = {pool.name: Option(r.uniform(0.05, 2), cpus, memory) for pool in pools}
+        stages.append(Stage(f"s{index}", options))
+    return stages, pools
+
+
 def greedy_speed(stages, pools):
     phases = [[s for s in stages if s.after == after] for after in {s.after for s in stages}]
     groups = [Group(phase, {pool.name: pool for pool in pools}) for phase in phases]
     speeds = [group.speed(counts_of(greedy_plan(group) or [])) for group in groups]
     return all(speeds) and (stages[0].items or 1) / sum(1 / speed for speed in speeds)
+
+
+def measure(name, nodes, problems):
+    times, gaps, shares = [], [], []
+    for stages, pools in problems:
+        started = time.perf_counter()
+        solved = plan(stages, pools)
+        times.append(1000 * (time.perf_counter() - started))
+        gaps.append(solved.gap)
+        shares.append(greedy_speed(stages, pools) / solved.items_per_second)
+    print(
+        f"{name:38}{nodes:>6}{statistics.median(times):10.0f}{max(times):6.0f}"
+        f"{statistics.median(gaps):11.1%}{max(gaps):7.1%}"
+        f"{sum(gap <= 0.01 for gap in gaps):4}/{len(gaps):<2}{statistics.fmean(shares):8.1%}"
+    )
 
 
 def main():
@@ -68,19 +98,10 @@ def main():
     )
     for case in CASES:
         for nodes in (8, 1000):
-            times, gaps, shares = [], [], []
-            for seed in range(100, 100 + SEEDS):
-                stages, pools = pipeline(seed, nodes, *case)
-                started = time.perf_counter()
-                solved = plan(stages, pools)
-                times.append(1000 * (time.perf_counter() - started))
-                gaps.append(solved.gap)
-                shares.append(greedy_speed(stages, pools) / solved.items_per_second)
-            print(
-                f"{case[0]:38}{nodes:6}{statistics.median(times):10.0f}{max(times):6.0f}"
-                f"{statistics.median(gaps):11.1%}{max(gaps):7.1%}"
-                f"{sum(gap <= 0.01 for gap in gaps):4}/{SEEDS}{statistics.fmean(shares):8.1%}"
-            )
+            measure(case[0], nodes, [pipeline(100 + n, nodes, *case) for n in range(SEEDS)])
+    for count, kinds in WIDEST:
+        problems = [wide(100 + n, count, kinds) for n in range(5)]
+        measure(f"at the limit: {count} stages, {kinds} pools", "many", problems)
 
 
 if __name__ == "__main__":

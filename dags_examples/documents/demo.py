@@ -108,6 +108,7 @@ def main() -> None:
     if skipped := count - sum(map(len, groups.values())):
         print(f"  {skipped} file(s) were blank or could not be read.")
     print(f"\n$ trident status --db {options.home / 'history.db'}\n{trident('status')}")
+    print(trident("report", "--output", str(options.home / "report.html")))
 
 
 if __name__ == "__main__":

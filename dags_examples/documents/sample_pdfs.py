@@ -22,11 +22,11 @@ def make_pdfs(folder: Path, count: int = 9) -> None:
         with pdfium.PdfDocument.new() as document:
             for _ in range(2 + 4 * number):
                 lines = [" ".join(generator.choices(words.split(), k=10)) for _ in range(40)]
-                _add_page(document, lines)
+                add_page(document, lines)
             document.save(folder / f"{topic}-{number}.pdf")
 
 
-def _add_page(document: pdfium.PdfDocument, lines: list[str]) -> None:
+def add_page(document: pdfium.PdfDocument, lines: list[str]) -> None:
     page = document.new_page(595, 842)
     for row, line in enumerate(lines):
         text = raw.FPDFPageObj_NewTextObj(document, b"Helvetica", 11)

@@ -12,12 +12,13 @@ from trident_flows.backtest.ours import Ours
 from trident_flows.learning.encoders import new_encoder, stored_encoder
 from trident_flows.learning.examples import collect
 from trident_flows.learning.lora import masked_loss
-from trident_flows.learning.progress import silent
+from trident_flows.model.progress import silent
 from trident_flows.model.records import Source, Status
 from trident_flows.sizing.policy import Policy
 from trident_flows.sizing.resource import Resource
 
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# A decoder, as the default is, and an encoder that tunes several times as fast.
+SMALL, TINY = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 pytestmark = pytest.mark.timeout(600)
 
 
@@ -33,7 +34,7 @@ def disguised(tasks):
 
 
 @pytest.mark.parametrize(
-    "options", [["sentence"], ["lora", "--model", SMALL, "--epochs", 1]], ids=["sentence", "lora"]
+    "options", [["sentence"], ["lora", "--model", TINY, "--epochs", 1]], ids=["sentence", "lora"]
 )
 def test_train_then_embed_new_code_before_its_first_launch(tmp_path, options):
     store(disguised(36))

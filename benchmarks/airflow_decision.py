@@ -1,0 +1,126 @@
+"""What sizing adds to Airflow's own step that schedules a task. Run it where Airflow is installed.
+
+Airflow's database is SQLite. Each task has 1,000 attempts on record, the most that are read.
+"""
+
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+TASKS, WIDE = 30, 1000
+DAG = f"""
+from airflow.sdk import DAG, task
+
+with DAG("sized"):
+    for number in range({TASKS}):
+        task(lambda text: len(text), task_id=f"task_{{number}}")("x" * 5000)
+    texts = ["x" * (300 + n) for n in range({WIDE})]
+    task(lambda text: len(text), task_id="wide").expand(text=texts)
+"""
+
+
+def results(task, count, ended=None):
+    from support import attempt
+
+    for _ in range(count):
+        size = random.randint(300, 9000)
+        when = {"started": ended - 1, "ended": ended} if ended else {}
+        yield attempt(
+            200 + size / 20 * random.gauss(1, 0.02),
+            task=f"sized.{task}",
+            input_bytes=size,
+            fingerprint=None,
+            **when,
+        )
+
+
+def measure(frozen):
+    from airflow.models.dagbag import DBDagBag
+    from airflow.models.dagrun import DagRun
+    from airflow.utils.session import create_session
+    from support import store
+
+    import airflow_provider.plugin  # noqa: F401
+
+    names = [f"task_{number}" for number in range(TASKS)]
+    store(each for name in [*names, "wide"] for each in results(name, 1000))
+    with create_session() as session:
+        run = session.query(DagRun).one()
+        run.dag = DBDagBag().get_dag_for_run(run, session=session)
+
+        def milliseconds(name, schedule=DagRun.schedule_tis, is_sized=True):
+            ready = [i for i in run.get_task_instances(session=session) if i.task_id == name]
+            for instance in ready:
+                instance.task = run.dag.get_task(name)
+            started = time.perf_counter()
+            schedule(run, ready, session=session)
+            session.flush()
+            elapsed = time.perf_counter() - started
+            assert {instance.queue != "default" for instance in ready} == {is_sized}
+            session.rollback()
+            return 1000 * elapsed / len(ready)
+
+        def show(title, times):
+            print(f"  {title}: median {statistics.median(times):.2f} ms, slowest {max(times):.1f}")
+
+        def after_a_result(name):
+            store(results(name, 1, time.time()))
+            return milliseconds(name)
+
+        plain = DagRun.schedule_tis.__wrapped__
+        show("Airflow alone", [milliseconds(name, plain, False) for name in names])
+        show("starting the helper, once", [milliseconds(names[0])])
+        show("first decisions, before it has read ahead", [milliseconds(n) for n in names[1:10]])
+        time.sleep(3)
+        show("first decisions, after", [milliseconds(name) for name in names[10:]])
+        show("later decisions", [milliseconds(name) for name in names * 3])
+        show("just after a new result", [after_a_result(name) for name in names * 3])
+        show(f"each of {WIDE} map indexes", [milliseconds("wide") for _ in range(3)])
+        if frozen:
+            with frozen():
+                show("the store hangs", [milliseconds(name, is_sized=False) for name in names])
+
+
+def main():
+    from postgres_server import postgres_server
+
+    random.seed(0)
+    with tempfile.TemporaryDirectory() as home:
+        Path(home, "dags").mkdir()
+        Path(home, "dags", "sized.py").write_text(DAG)
+        settings = {
+            "CORE__LOAD_EXAMPLES": "false",
+            "LOGGING__LOGGING_LEVEL": "ERROR",
+            "TRIDENT__APPLY": "true",
+        }
+        settings |= {"TRIDENT__QUEUES": "small=512Mi, large=8Gi", "TRIDENT__POOL": "default_pool"}
+        os.environ.update({f"AIRFLOW__{key}": value for key, value in settings.items()})
+        os.environ.update(AIRFLOW_HOME=home, XDG_DATA_HOME=home, DO_NOT_TRACK="1")
+        for command in ("db migrate", "dags reserialize", "dags trigger sized"):
+            subprocess.run(
+                [sys.executable, "-m", "airflow", *command.split()],
+                check=True,
+                stdout=subprocess.DEVNULL,
+            )
+        print(f"History in {sys.argv[1]} (target: 10 ms more than Airflow alone)")
+        if sys.argv[1] == "sqlite":
+            os.environ["TRIDENT_DB"] = f"{home}/history.db"
+            return measure(None)
+        with postgres_server() as server:
+            os.environ["TRIDENT_DB"] = server.new_database()
+            return measure(server.frozen)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        main()
+    else:  # Airflow reads its settings once for each process.
+        for kind in ("sqlite", "postgresql"):
+            subprocess.run([sys.executable, __file__, kind], check=True)

@@ -1,0 +1,85 @@
+"""What we need of Ray's private parts. With the rest of this folder, it qualifies a version."""
+
+import inspect
+import re
+import time
+from pathlib import Path
+
+import ray
+from stages import First, pool, table
+from support import wait_until
+
+import trident_flows
+from trident_flows.ray_data import adapt, adapter
+from trident_flows.ray_data.internals import cluster as private
+
+
+def test_this_ray_is_a_tested_one():
+    assert ray.__version__.rpartition(".")[0] in adapter.TESTED_RAY
+
+
+def test_only_one_package_reaches_into_ray():
+    root = Path(trident_flows.__file__).parent
+    reach = re.compile(r"ray\.(data\.)?(_[a-z]|experimental)|\._logical_plan")
+    found = {path.parent.name for path in root.rglob("*.py") if reach.search(path.read_text())}
+    assert found == {"internals"}
+
+
+def test_the_hooks_that_we_replace_are_where_and_as_we_expect():
+    from ray.data._internal.actor_autoscaler import DefaultActorAutoscaler
+    from ray.data._internal.execution.interfaces.op_runtime_metrics import OpRuntimeMetrics
+    from ray.data._internal.execution.operators.actor_pool_map_operator import _NodeAwareActorPool
+    from ray.data._internal.execution.operators.map_transformer import (
+        BatchMapTransformFn,
+        MapTransformer,
+    )
+
+    expected = {
+        _NodeAwareActorPool._update_rank: "actor state died",
+        _NodeAwareActorPool._release_running_actor: "actor",
+        DefaultActorAutoscaler._derive_target_scaling_config: "actor_pool op op_state",
+        OpRuntimeMetrics.on_task_finished: (
+            "task_index exception task_exec_stats task_exec_driver_stats"
+        ),
+        MapTransformer.apply_transform: "input_blocks ctx report_custom_op_stats clock",
+        BatchMapTransformFn._batches: "blocks",
+    }
+    for function, names in expected.items():
+        assert list(inspect.signature(function).parameters)[1:] == names.split()
+
+
+def test_the_planner_gives_probes_to_adapted_datasets_only(cluster):
+    from ray.data._internal.logical.optimizers import get_execution_plan
+
+    from trident_flows.ray_data.internals.transformer import Probed
+
+    dataset = table(1).map(lambda row: row).map_batches(First, batch_size=2, compute=pool())
+    steered = adapt(dataset, tune={First: {"batch_size": (1, 4)}})
+    plain, probed = (get_execution_plan(each._logical_plan)[0].dag for each in (dataset, steered))
+    assert plain.name == probed.name and "->" in plain.name
+    assert not isinstance(plain._map_transformer, Probed)
+    assert probed._map_transformer.focus.index == 1
+
+
+def test_a_note_is_found_by_whoever_puts_it_second(cluster):
+    assert private.put_unless_there("run/1", "first") is None
+    assert private.put_unless_there("run/1", "second") == b"first"
+    private.delete("run/", is_prefix=True)
+    assert private.put_unless_there("run/1", "third") is None
+    assert any(free.get("NPU") for free in private.free_by_node().values())
+
+
+def test_an_actor_that_loads_has_a_process_and_one_that_waits_for_room_has_none(cluster):
+    @ray.remote(num_cpus=0, resources={"NPU": 1})
+    class Slow:
+        def __init__(self):
+            time.sleep(300)
+
+    loading = Slow.remote()
+    wait_until(lambda: private.has_process(loading._actor_id.hex()), 60)
+    waiting = Slow.remote()
+    time.sleep(1)
+    assert not private.has_process(waiting._actor_id.hex())
+    for actor in (waiting, loading):
+        ray.kill(actor)
+    wait_until(lambda: ray.available_resources().get("NPU"))
