@@ -150,7 +150,9 @@ def hung(folder, postgres):
 def mounting(*commands):
     """A prelude that mounts for the process and its helpers alone."""
     steps = " && ".join(["mount --make-rprivate /", *commands])
-    return f"import ctypes; assert not ctypes.CDLL(None).unshare(0x20000) + os.system({steps!r})"
+    # No assert, which -O drops: without these mounts the machine's own disk would be filled.
+    failed = f"ctypes.CDLL(None).unshare(0x20000) or os.system({steps!r})"
+    return f"import ctypes, sys; ({failed}) and sys.exit('could not mount in private')"
 
 
 def can_mount():
