@@ -206,6 +206,17 @@ def test_tasks_always_keep_room_and_fan_out_counts():
     assert sizes_of(best(stream_of(flows, [Pool("a", 1, 9, 64 * GIB)]))) == {"split": 2, "embed": 6}
 
 
+@pytest.mark.parametrize("homes", ["xxyy", "xyxy", "yyxx"])
+@pytest.mark.parametrize("seconds", [(3.0, 1.0), (1.0, 3.0)])
+def test_one_gpu_changes_hands_with_one_start_though_the_nodes_differ(homes, seconds):
+    flows = [flow(n, s, gpus=1, cold_start_s=10) for n, s in zip("ab", seconds, strict=True)]
+    stream = stream_of(flows, [Pool("x", 1, 4, 64 * GIB, 2), Pool("y", 1, 3, 64 * GIB, 2)])
+    now = Counter(Slot(stage, "v", node) for stage, node in zip("aabb", homes, strict=True))
+    moves = [transitions.appraise(stream, now, fleet, 1000) for fleet in arrange(stream, now)]
+    move = max(moves, key=lambda each: each.gain)
+    assert move.after == pytest.approx(1) and (move.target - now).total() == 1
+
+
 def test_a_move_pays_only_if_enough_work_is_left():
     flows = [flow("a", 1.0, cold_start_s=30), flow("b", 2.0, cold_start_s=30)]
     stream = stream_of(flows, [Pool("n", 1, 6, 64 * GIB)])

@@ -17,6 +17,8 @@ from trident_flows.planning.stream import NETWORK, Fleet, Floor, Flow, Slot, Str
 SLICES = 4
 # The most programs that are solved in search of a better device, or of less traffic.
 MAX_ALTERNATIVES = 6
+# A fleet with this share of another's speed is as good.
+AS_FAST = 0.98
 
 # (stage, pool) -> variant
 Choice = dict[tuple[str, str], str]
@@ -39,6 +41,12 @@ def arrange(stream: Stream, current: Fleet, gives_back: bool = True) -> list[Fle
     }
     choice, solved = _best_devices(stream, kinds, usable)
     fleets = _placed(stream, kinds, choice, solved, current, surplus)
+    if len(kinds.pools) > 1 and _relocates(current, fleets[0]):
+        # Among equally fast plans the program takes any, not knowing where the replicas are.
+        floor = placement.place(stream, _across_pools(stream, kinds, choice, solved), current)
+        nearer = placement.with_spares(floor, current, surplus)
+        if stream.speed(nearer) >= AS_FAST * stream.speed(fleets[0]):
+            fleets.insert(0, nearer)
     for _ in range(MAX_ALTERNATIVES):
         speeds = Floor(stream, fleets[-1]).speeds()
         if speeds.get(NETWORK, math.inf) > min(speeds.values()):
@@ -153,21 +161,43 @@ def _sliced(option: Option, slices: int) -> Option:
     )
 
 
-def _placed(
-    stream: Stream, kinds: _Kinds, choice: Choice, solved: Plan, now: Fleet, surplus: float
-) -> list[Fleet]:
-    """With as few moves as can be; and afresh, if that leaves the plan's speed out of reach."""
-    quotas = [
+def _quotas(stream: Stream, kinds: _Kinds, choice: Choice, solved: Plan) -> list[placement.Quota]:
+    return [
         placement.Quota(name, choice[name, pool], kinds.members[pool], count)
         for name, stage in solved.stages.items()
         if not stream.flows[name].is_transient
         for pool, count in stage.pools.items()
     ]
-    fleets = []
+
+
+def _across_pools(
+    stream: Stream, kinds: _Kinds, choice: Choice, solved: Plan
+) -> list[placement.Quota]:
+    """One quota for each variant, which any pool that runs it may fill."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for quota in _quotas(stream, kinds, choice, solved):
+        counts[quota.stage, quota.variant] += quota.count
+    nodes: dict[tuple[str, str], list[str]] = {}
+    for (stage, pool), variant in choice.items():
+        nodes.setdefault((stage, variant), []).extend(kinds.members[pool])
+    return [placement.Quota(*key, nodes[key], count) for key, count in counts.items()]
+
+
+def _relocates(current: Fleet, target: Fleet) -> bool:
+    """Whether a replica is stopped on one node and its like started on another."""
+    stopped = {slot[:2] for slot in current - target}
+    return any(slot[:2] in stopped for slot in target - current)
+
+
+def _placed(
+    stream: Stream, kinds: _Kinds, choice: Choice, solved: Plan, now: Fleet, surplus: float
+) -> list[Fleet]:
+    """With as few moves as can be; and afresh, if that leaves the plan's speed out of reach."""
+    quotas, fleets = _quotas(stream, kinds, choice, solved), []
     for start in (now, Counter()) if now else (now,):
         floor = placement.place(stream, quotas, start)
         fleets.append(placement.with_spares(floor, now, surplus))
-        if stream.speed(fleets[-1]) >= 0.98 * solved.items_per_second:
+        if stream.speed(fleets[-1]) >= AS_FAST * solved.items_per_second:
             return fleets
     if sum(floor.sizes.values()) < sum(quota.count for quota in quotas):
         packed = Floor(stream, Counter(dict(_as_packed(stream, kinds, choice, solved))))
