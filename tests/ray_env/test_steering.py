@@ -23,9 +23,9 @@ def two_stages(count, first, second, most=3, **options):
     )
 
 
-def sizes(watch):
+def sizes(watch, *states):
     pairs = zip(watch.of("First"), watch.of("Second"), strict=True)
-    return [(first["replicas"], second["replicas"]) for first, second in pairs]
+    return [tuple(sum(stage[state] for state in states) for stage in pair) for pair in pairs]
 
 
 def test_gpus_follow_the_work_through_deaths_and_the_next_run_starts_on_the_plan(tmp_path):
@@ -33,8 +33,11 @@ def test_gpus_follow_the_work_through_deaths_and_the_next_run_starts_on_the_plan
     dataset = two_stages(400, (0.45, 0.1), (0.1, 0.45), **options)
     rows_of(adapt(dataset, watch=watch), 400)
     assert sorted(path.name for path in tmp_path.glob("[0-9]*")) == ["300", "90"]
-    seen = sizes(watch)
-    assert (1, 3) in seen[seen.index((3, 1)) :]
+    serving, ordered = sizes(watch, "replicas"), sizes(watch, "replicas", "starting")
+    # On a busy machine, First may be done by the time that Second's third actor is up.
+    moved = ordered.index((1, 3), serving.index((3, 1)))
+    assert watch.of("First")[moved]["rows"] < 400, watch.said("plan")
+    assert 3 in [second for _, second in serving[moved:]], watch.said("plan")
     for stage in (*watch.of("First"), *watch.of("Second")):
         alive = stage["replicas"] + stage["draining"]
         assert alive <= 3 and (alive + stage["starting"] >= 1 or not stage["queued_blocks"])
